@@ -126,6 +126,17 @@ static rf_status claim_id(reading *r, const char *given, char id[RF_ID_BYTES]) {
     return json_object_set_new(r->named, id, json_null()) == 0 ? RF_OK : rf_refuse("the id is not UTF-8.");
 }
 
+rf_status rf_parse_template_kwargs(const char *text, json_t **kwargs) {
+    json_error_t error;
+    *kwargs = text ? json_loads(text, JSON_REJECT_DUPLICATES, &error) : NULL;
+    if (!text || json_is_object(*kwargs)) return RF_OK;
+    rf_set_error("--chat-template-kwargs takes a JSON object, such as '{\"enable_thinking\": false}': %s.",
+                 *kwargs ? "this is a list" : error.text);
+    json_decref(*kwargs);
+    *kwargs = NULL;
+    return RF_BAD_INPUT;
+}
+
 static rf_status add_input(reading *r, const rf_input *input) {
     if (!!input->text + !!input->text_file + !!input->ids_file + !!input->ids + !!input->batch_file > 1)
         return rf_refuse("give only one input: --prompt, --prompt-file, --ids-file or --batch.");

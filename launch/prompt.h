@@ -46,6 +46,9 @@ rf_status rf_read_prompts(rf_reader *reader, const rf_input *inputs, int count, 
                           rf_prelude prelude, rf_prompts *prompts);
 void rf_prompts_free(rf_prompts *prompts);
 
+/* Parses the text of --chat-template-kwargs. *kwargs is NULL if that is, and else the caller releases it. */
+rf_status rf_parse_template_kwargs(const char *text, json_t **kwargs);
+
 /* Opens reader->tokenizer if the model has one, and is no failure if it has none. */
 rf_status rf_reader_find_tokenizer(rf_reader *reader);
 

@@ -28,6 +28,11 @@ static inline rf_flag rf_trace_flag(const char **path) {
                      "save each rank's timeline, for ui.perfetto.dev"};
 }
 
+static inline rf_flag rf_template_kwargs_flag(const char **json) {
+    return (rf_flag){"--chat-template-kwargs", "JSON", rf_set_text, (void *)json,
+                     "variables for the template, such as enable_thinking"};
+}
+
 /* Gives every input what was asked. A question, or a cache with its turn open, needs no document. */
 void rf_complete_inputs(rf_job_flags *flags, bool follows_cache);
 

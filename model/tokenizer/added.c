@@ -42,15 +42,22 @@ const rf_added_token *rf_added_by_id(const rf_added *added, int32_t id) {
     return id >= 0 && id < added->next_id && added->places[id] ? &added->tokens.at[added->places[id] - 1] : NULL;
 }
 
+static rf_view content_of(const json_t *entry) {
+    return json_is_string(entry) ? rf_string(entry) : rf_string_field(entry, "content");
+}
+
+const rf_added_token *rf_added_named(const rf_added *added, const json_t *field) {
+    return by_text(added, content_of(field));
+}
+
 /* Adds a token given as an object or a string, or resets the flags of one that is there. `stated` is the id that the
  * file gives it, or -1. Hugging Face ignores that and counts on from the vocabulary, so a difference is refused. */
 static rf_status add(rf_added *added, const rf_vocabulary *vocabulary, const json_t *entry, int32_t stated) {
-    rf_added_token token = {.text = json_is_string(entry) ? rf_string(entry) : rf_string_field(entry, "content")};
+    rf_added_token token = {.text = content_of(entry), .special = json_is_string(entry)};
     if (token.text.bytes == 0) return rf_refuse("an added token has no content.");
-    bool special = json_is_string(entry);
-    RF_TRY(rf_read_flag(entry, "special", &special));
-    token.control = special || rf_is_tag(token.text);
-    token.normalized = !special;
+    RF_TRY(rf_read_flag(entry, "special", &token.special));
+    token.control = token.special || rf_is_tag(token.text);
+    token.normalized = !token.special;
     RF_TRY(rf_read_flag(entry, "normalized", &token.normalized));
     RF_TRY(rf_read_flag(entry, "single_word", &token.single_word));
     RF_TRY(rf_read_flag(entry, "lstrip", &token.lstrip));
@@ -84,8 +91,7 @@ rf_status rf_added_read(rf_added *added, const rf_vocabulary *vocabulary, const 
 
 /* Adds a token that the config names, such as its pad_token, unless it is there already. */
 static rf_status add_named(rf_added *added, const rf_vocabulary *vocabulary, const json_t *entry) {
-    const rf_view text = json_is_string(entry) ? rf_string(entry) : rf_string_field(entry, "content");
-    return text.bytes == 0 || by_text(added, text) ? RF_OK : add(added, vocabulary, entry, -1);
+    return content_of(entry).bytes == 0 || rf_added_named(added, entry) ? RF_OK : add(added, vocabulary, entry, -1);
 }
 
 static int compare_ids(const void *a, const void *b) { return *(const int32_t *)a - *(const int32_t *)b; }

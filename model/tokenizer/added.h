@@ -10,6 +10,7 @@ typedef struct {
     rf_chars storage; /* for that form */
     int32_t id;
     bool normalized, single_word, lstrip, rstrip;
+    bool special;
     bool control; /* it is special, or looks it, as <think> does */
 } rf_added_token;
 
@@ -38,6 +39,9 @@ void rf_added_free(rf_added *added);
 
 /* NULL if no added token has this id. */
 const rf_added_token *rf_added_by_id(const rf_added *added, int32_t id);
+
+/* The one that a field of the config names, as a string or an object; or NULL. */
+const rf_added_token *rf_added_named(const rf_added *added, const json_t *field);
 
 /* A pass over a text. Set the first three fields and zero the rest. */
 typedef struct {

@@ -57,24 +57,8 @@ rf_status rf_tokenizer_open(const char *folder, rf_tokenizer **tokenizer) {
     return status;
 }
 
-static void forget_chat(rf_tokenizer *tokenizer) {
-    free(tokenizer->chat.rendering.at);
-    free(tokenizer->opening.ids);
-    free(tokenizer->closing.ids);
-    tokenizer->chat = (rf_chat){0};
-    tokenizer->opening = tokenizer->closing = (rf_encoding){0};
-}
-
-rf_status rf_tokenizer_read_chat(rf_tokenizer *tokenizer, const char *folder) {
-    if (tokenizer->is_control) return RF_OK;
-    forget_chat(tokenizer);
-    RF_TRY(rf_chat_read(&tokenizer->chat, folder, tokenizer->config));
-    rf_encoding opening, closing;
-    RF_TRY(rf_tokenizer_encode_part(tokenizer, "", "", 0, (rf_text_place){.chat = true, .opens = true}, &opening));
-    tokenizer->opening = opening;
-    RF_TRY(rf_tokenizer_encode_part(tokenizer, "", "", 0, (rf_text_place){.chat = true, .closes = true}, &closing));
-    tokenizer->closing = closing;
-
+static rf_status load_chat(rf_tokenizer *tokenizer, const char *folder) {
+    RF_TRY(rf_chat_load(&tokenizer->chat, folder, tokenizer->config));
     RF_TRY(RF_NEW(tokenizer->is_control, tokenizer->bpe.vocabulary.ids));
     for (size_t i = 0; i < tokenizer->added.tokens.count; i++) {
         const rf_added_token *token = &tokenizer->added.tokens.at[i];
@@ -84,9 +68,41 @@ rf_status rf_tokenizer_read_chat(rf_tokenizer *tokenizer, const char *folder) {
     return RF_OK;
 }
 
+static void forget_rendering(rf_tokenizer *tokenizer) {
+    json_decref(tokenizer->kwargs);
+    free(tokenizer->opening.ids);
+    free(tokenizer->closing.ids);
+    tokenizer->kwargs = NULL;
+    tokenizer->opening = tokenizer->closing = (rf_encoding){0};
+}
+
+static bool is_rendered_with(const rf_tokenizer *tokenizer, const json_t *kwargs) {
+    if (!tokenizer->kwargs) return false;
+    return kwargs ? json_equal(kwargs, tokenizer->kwargs) : json_object_size(tokenizer->kwargs) == 0;
+}
+
+rf_status rf_tokenizer_use_chat(rf_tokenizer *tokenizer, const char *folder, const json_t *kwargs) {
+    if (is_rendered_with(tokenizer, kwargs)) return RF_OK;
+    forget_rendering(tokenizer);
+    if (!tokenizer->is_control) RF_TRY(load_chat(tokenizer, folder));
+    RF_TRY(rf_chat_render(&tokenizer->chat, tokenizer->config, kwargs));
+    rf_encoding opening, closing;
+    RF_TRY(rf_tokenizer_encode_part(tokenizer, "", "", 0, (rf_text_place){.chat = true, .opens = true}, &opening));
+    tokenizer->opening = opening;
+    RF_TRY(rf_tokenizer_encode_part(tokenizer, "", "", 0, (rf_text_place){.chat = true, .closes = true}, &closing));
+    tokenizer->closing = closing;
+    tokenizer->kwargs = kwargs ? json_deep_copy(kwargs) : json_object();
+    return RF_OK;
+}
+
+bool rf_tokenizer_chat_reads(const rf_tokenizer *tokenizer, const char *variable) {
+    return rf_chat_names(&tokenizer->chat, variable);
+}
+
 void rf_tokenizer_close(rf_tokenizer *tokenizer) {
     if (!tokenizer) return;
-    forget_chat(tokenizer);
+    forget_rendering(tokenizer);
+    rf_chat_free(&tokenizer->chat);
     free(tokenizer->is_control);
     rf_added_free(&tokenizer->added);
     free(tokenizer->normalizer.at);

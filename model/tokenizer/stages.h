@@ -19,10 +19,11 @@ struct rf_tokenizer {
     rf_template round;
     rf_decoder decoder;
 
-    /* Once rf_tokenizer_read_chat has been called: */
+    /* Once rf_tokenizer_use_chat has been called: */
     rf_chat chat;
+    bool *is_control;             /* by id, over the vocabulary */
+    json_t *kwargs;               /* with which the chat was last rendered; NULL if that failed */
     rf_encoding opening, closing; /* the chat's, each by itself */
-    bool *is_control;             /* by id, over the vocabulary. Set last. */
 
     json_t *json, *config; /* the stages point into these */
 };

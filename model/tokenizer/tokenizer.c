@@ -96,6 +96,13 @@ static rf_status push_all(encoder *work, const rf_ids *ids) {
     return RF_OK;
 }
 
+static void drop_second_start(rf_ids *ids, const rf_ids *start) {
+    const size_t count = start->count;
+    if (count == 0 || ids->count < 2 * count || memcmp(ids->at + count, start->at, count * sizeof *ids->at) != 0) return;
+    ids->count -= count;
+    memmove(ids->at, ids->at + count, ids->count * sizeof *ids->at);
+}
+
 static rf_status encode_all(encoder *work, rf_view text, rf_text_place place) {
     const rf_template *round = &work->tokenizer->round;
     RF_TRY(rf_cutter_open(&work->cutter));
@@ -103,7 +110,8 @@ static rf_status encode_all(encoder *work, rf_view text, rf_text_place place) {
     if (place.chat || place.blank_line) RF_TRY(join(work, place, &text));
     if (place.opens && !place.chat) RF_TRY(push_all(work, &round->lead));
     RF_TRY(encode_added(work, (rf_added_search){.text = text, .literal = work->literal}, true, encode_plain));
-    return place.closes && !place.chat ? push_all(work, &round->trail) : RF_OK;
+    if (place.opens && place.templated) drop_second_start(&work->ids, &round->lead);
+    return place.closes && !place.chat && !place.templated ? push_all(work, &round->trail) : RF_OK;
 }
 
 /* How many of `count` ids, from their start or their end, are those of a side of the chat. A token that spans the
@@ -120,7 +128,7 @@ static void count_added(const rf_tokenizer *tokenizer, rf_text_place place, rf_e
     if (place.opens)
         e->lead =
             place.chat ? chat_ids(e->ids, e->count, &tokenizer->opening, false) : (int)tokenizer->round.lead.count;
-    if (place.closes)
+    if (place.closes && !place.templated)
         e->trail = place.chat ? chat_ids(e->ids + e->lead, e->count - e->lead, &tokenizer->closing, true)
                               : (int)tokenizer->round.trail.count;
 }
@@ -160,6 +168,21 @@ rf_status rf_tokenizer_encode(const rf_tokenizer *tokenizer, const char *name, c
                               rf_encoding *encoding) {
     return rf_tokenizer_encode_part(tokenizer, name, text, bytes, (rf_text_place){.opens = true, .closes = true},
                                     encoding);
+}
+
+int32_t rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat) {
+    for (int64_t i = count - 1; i >= 0; i--) {
+        const rf_added_token *token = rf_added_by_id(&tokenizer->added, ids[i]);
+        if (token && rf_ends_turns(token->text)) return token->id;
+        chat = chat || (token && rf_view_is(token->text, "[/INST]"));
+    }
+    const rf_added_token *eos = rf_added_named(&tokenizer->added, json_object_get(tokenizer->config, "eos_token"));
+    return chat && eos ? eos->id : -1;
+}
+
+bool rf_tokenizer_is_special(const rf_tokenizer *tokenizer, int32_t id) {
+    const rf_added_token *token = rf_added_by_id(&tokenizer->added, id);
+    return token && token->special;
 }
 
 static rf_status decode_all(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, rf_token_row *tokens) {

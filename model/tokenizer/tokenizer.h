@@ -2,6 +2,7 @@
 #ifndef RF_MODEL_TOKENIZER_TOKENIZER_H
 #define RF_MODEL_TOKENIZER_TOKENIZER_H
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -29,14 +30,33 @@ typedef struct {
     bool opens;  /* nothing comes before it, so it gets the start token and the dummy prefix, or the chat's opening */
     bool closes; /* nothing comes after it */
     bool blank_line; /* "\n\n" goes before it */
-    bool chat;       /* it lies in the user's turn, and so gives no control token. Needs rf_tokenizer_read_chat. */
+    bool chat;       /* it lies in the user's turn, and so gives no control token. Needs rf_tokenizer_use_chat. */
+    bool templated;  /* it holds a chat's template itself, so it gets a start token only if it has none, and no end */
 } rf_text_place;
 
 rf_status rf_tokenizer_encode_part(const rf_tokenizer *tokenizer, const char *name, const char *text, size_t bytes,
                                    rf_text_place place, rf_encoding *encoding);
 
-/* Reads the folder's chat template, unless it has done so before. Refuses one that it cannot follow exactly. */
-rf_status rf_tokenizer_read_chat(rf_tokenizer *tokenizer, const char *folder);
+/* Readies the folder's chat template for the texts that follow. kwargs: an object of variables for it, as those of
+ * apply_chat_template, or NULL. Refuses a template that it cannot follow exactly. */
+rf_status rf_tokenizer_use_chat(rf_tokenizer *tokenizer, const char *folder, const json_t *kwargs);
+
+static inline rf_status rf_tokenizer_read_chat(rf_tokenizer *tokenizer, const char *folder) {
+    return rf_tokenizer_use_chat(tokenizer, folder, NULL);
+}
+
+/* After that: whether the template names a variable, such as "enable_thinking". */
+bool rf_tokenizer_chat_reads(const rf_tokenizer *tokenizer, const char *variable);
+
+/* Whether a text holds a user's turn and the start of the assistant's, as some supported template writes them. */
+bool rf_holds_chat_turn(const char *text, size_t bytes);
+
+/* The token that ends the assistant's turn after these ids, or -1 if they are no chat. They are one if `chat` says so,
+ * or if a turn ends in them. */
+int32_t rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat);
+
+/* Whether transformers' skip_special_tokens leaves it out. */
+bool rf_tokenizer_is_special(const rf_tokenizer *tokenizer, int32_t id);
 
 /* The text of some ids, as valid UTF-8 with a NUL after it, which the caller frees. An id without a token gives none.
  */

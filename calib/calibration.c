@@ -77,7 +77,7 @@ static rf_status read_count(const rf_safetensors *file, const char *path, const 
 static bool names_table(const char *name) {
     rf_item method;
     snprintf(method.text, sizeof method.text, "%.*s", (int)strcspn(name, "."), name);
-    return strchr(name, '.') && rf_method_number(method.text) && strlen(name) < sizeof((rf_table *)NULL)->name &&
+    return strchr(name, '.') && rf_method_number(method.text) && strlen(name) < sizeof((rf_method_table *)NULL)->name &&
            strcmp(name, RF_BSFA_TABLE) != 0;
 }
 
@@ -89,7 +89,7 @@ static rf_status read_table(const rf_safetensors *file, const char *path, const 
     if (tensor.dtype != RF_F32 || tensor.axes != RF_TABLE_AXES || shape[0] < 1 || shape[1] < 1 || shape[2] < 1)
         return rf_refuse("%s: %s must be F32, with %d axes that are not empty.", path, name, RF_TABLE_AXES);
     RF_TRY(rf_tables_add(tables, name, shape, &values));
-    const size_t count = rf_table_values(&tables->at[tables->count - 1]);
+    const size_t count = rf_method_table_values(&tables->at[tables->count - 1]);
     memcpy(values, tensor.data, count * sizeof(float));
     for (size_t i = 0; i < count; i++)
         if (isnan(values[i])) return rf_refuse("%s is damaged: %s holds NaN.", path, name);
@@ -144,7 +144,7 @@ rf_status rf_calibration_save(const char *path, const rf_checkpoint *model, cons
         {"keep", RF_I32, 1, {c->levels}, c->keep},
     };
     for (int i = 0; i < c->tables.count; i++) {
-        const rf_table *t = &c->tables.at[i];
+        const rf_method_table *t = &c->tables.at[i];
         tensors[2 + i] =
             (rf_stored_tensor){t->name, RF_F32, RF_TABLE_AXES, {t->shape[0], t->shape[1], t->shape[2]}, t->values};
     }
@@ -172,9 +172,9 @@ uint64_t rf_calibration_hash(const rf_calibration *calibration) {
     const size_t levels = (size_t)calibration->levels;
     uint64_t hash = XXH3_64bits_withSeed(calibration->thresholds, levels * rf_level_values(calibration) * sizeof(float),
                                          XXH3_64bits(calibration->keep, levels * sizeof(int32_t)));
-    for (const rf_table *t = calibration->tables.at; t < calibration->tables.at + calibration->tables.count; t++)
-        hash +=
-            XXH3_64bits_withSeed(t->values, rf_table_values(t) * sizeof(float), XXH3_64bits(t->name, strlen(t->name)));
+    for (const rf_method_table *t = calibration->tables.at; t < calibration->tables.at + calibration->tables.count; t++)
+        hash += XXH3_64bits_withSeed(t->values, rf_method_table_values(t) * sizeof(float),
+                                     XXH3_64bits(t->name, strlen(t->name)));
     return calibration->tuned ? hash + XXH3_64bits(calibration->tuned, strlen(calibration->tuned)) : hash;
 }
 

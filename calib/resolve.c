@@ -23,10 +23,11 @@ static rf_status read_layers(const rf_calibration *calibration, const char *path
 rf_status rf_calibration_resolve(const rf_calibration *calibration, const char *path, rf_sparsity *sparsity,
                                  rf_tables *tables) {
     if (sparsity->tuned) RF_TRY(read_layers(calibration, path, sparsity));
-    for (const rf_table *t = calibration->tables.at; t < calibration->tables.at + calibration->tables.count; t++) {
+    for (const rf_method_table *t = calibration->tables.at; t < calibration->tables.at + calibration->tables.count;
+         t++) {
         float *values = NULL;
         RF_TRY(rf_tables_add(tables, t->name, t->shape, &values));
-        memcpy(values, t->values, rf_table_values(t) * sizeof(float));
+        memcpy(values, t->values, rf_method_table_values(t) * sizeof(float));
     }
     const size_t layer_values = (size_t)calibration->heads * (size_t)calibration->blocks;
     float *thresholds = NULL;

@@ -13,7 +13,7 @@ static const char *setting(const char *name) {
     return value && value[0] ? value : NULL;
 }
 
-static rf_status find_folder(rf_path *folder) {
+rf_status rf_store_folder(rf_path *folder) {
     const char *own = setting("RINGFILL_CACHE");
     const char *xdg = setting("XDG_CACHE_HOME");
     const char *home = setting("HOME");
@@ -29,7 +29,7 @@ static rf_status name_file(const rf_path *folder, uint64_t fingerprint, long len
 
 rf_status rf_store_path(uint64_t fingerprint, int length, rf_path *path) {
     rf_path folder;
-    RF_TRY(find_folder(&folder));
+    RF_TRY(rf_store_folder(&folder));
     RF_TRY(rf_make_folders(folder.text));
     return name_file(&folder, fingerprint, length, path);
 }
@@ -56,7 +56,7 @@ static bool holds_mix(const rf_path *folder, const char *name) {
 
 rf_status rf_store_find(uint64_t fingerprint, int tokens, bool tuned, rf_path *path) {
     rf_path folder;
-    RF_TRY(find_folder(&folder));
+    RF_TRY(rf_store_folder(&folder));
     long best = 0;
     DIR *listing = opendir(folder.text);
     for (const struct dirent *entry = NULL; listing && (entry = readdir(listing));) {

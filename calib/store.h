@@ -7,6 +7,9 @@
 
 #include "base/file.h"
 
+/* It may not exist yet. */
+rf_status rf_store_folder(rf_path *folder);
+
 /* Where a new calibration goes. Makes the folder. */
 rf_status rf_store_path(uint64_t fingerprint, int length, rf_path *path);
 

@@ -36,20 +36,20 @@ static rf_status read_tables(rf_engine *engine, const char *named, int tokens, r
 }
 
 static rf_status share_tables(rf_world *world, rf_method_setup *method) {
-    rf_table *first = method->tables.at;
+    rf_method_table *first = method->tables.at;
     RF_TRY(rf_broadcast(world, 0, method, sizeof *method));
-    rf_table *end = first + method->tables.count;
-    for (rf_table *table = first; table < end && world->rank != 0; table++) table->values = NULL;
-    for (rf_table *table = first; table < end; table++) {
-        RF_TRY(rf_agree(world, table->values ? RF_OK : RF_NEW(table->values, rf_table_values(table))));
-        RF_TRY(rf_broadcast(world, 0, table->values, rf_table_values(table) * sizeof(float)));
+    rf_method_table *end = first + method->tables.count;
+    for (rf_method_table *table = first; table < end && world->rank != 0; table++) table->values = NULL;
+    for (rf_method_table *table = first; table < end; table++) {
+        RF_TRY(rf_agree(world, table->values ? RF_OK : RF_NEW(table->values, rf_method_table_values(table))));
+        RF_TRY(rf_broadcast(world, 0, table->values, rf_method_table_values(table) * sizeof(float)));
     }
     return RF_OK;
 }
 
 static rf_status bind(rf_engine *engine, rf_method_setup *method) {
-    for (rf_table *t = method->tables.at; t < method->tables.at + method->tables.count; t++)
-        RF_TRY(rf_device_copy_of(engine->device, t->values, rf_table_values(t) * sizeof(float), &t->on_device));
+    for (rf_method_table *t = method->tables.at; t < method->tables.at + method->tables.count; t++)
+        RF_TRY(rf_device_copy_of(engine->device, t->values, rf_method_table_values(t) * sizeof(float), &t->on_device));
     if (rf_sparsity_bind(&method->sparsity, &method->tables, &engine->model->config) == RF_OK) return RF_OK;
     return rf_refuse("%s: %s", method->calibration.text, rf_last_error());
 }

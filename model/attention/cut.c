@@ -171,7 +171,7 @@ static rf_status prune(rf_prefill *p, const rf_choice *choice, const rf_attentio
 }
 
 /* Among the layers that have one before and one after. */
-static bool is_peak(const rf_table *table, int layer) {
+static bool is_peak(const rf_method_table *table, int layer) {
     const float *divergence = table->values;
     const int last = (int)table->shape[0] - 2;
     return layer >= 1 && layer <= last && divergence[layer] > divergence[layer - 1] &&
@@ -191,7 +191,7 @@ static bool cuts_after(const rf_choice *choice, int layer) {
 static bool calibrated(const rf_choice *choice) { return choice->keys[AFTER] == 0; }
 
 static rf_status bind(rf_mix *mix, const rf_tables *tables, const rf_config *config) {
-    const rf_table **table = &mix->of[RF_PRUNER].table;
+    const rf_method_table **table = &mix->of[RF_PRUNER].table;
     RF_TRY(rf_tables_find(tables, RF_CUT_TABLE, (int64_t[]){config->layers, 1, 1}, table));
     for (int layer = 0; layer < config->layers; layer++)
         if (is_peak(*table, layer)) return RF_OK;

@@ -78,7 +78,7 @@ static int ascending(const void *a, const void *b) {
 }
 
 /* Midway between the mean errors of the last layer inside the share and the first outside it. */
-static double bar_of(const rf_table *table, double share) {
+static double bar_of(const rf_method_table *table, double share) {
     const int64_t layers = table->shape[0], width = table->shape[2], inside = llround(share * (double)layers);
     if (inside == 0 || inside == layers) return inside ? INFINITY : -INFINITY;
     float means[RF_MAX_LAYERS];

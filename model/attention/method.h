@@ -26,9 +26,9 @@ typedef struct {
 
 /* A method with its keys set. Ranks may exchange it as bytes until it is bound. */
 typedef struct {
-    int method;                /* its place in rf_methods; 0 for none */
-    double keys[RF_MOST_KEYS]; /* in the method's order */
-    const rf_table *table;     /* set by `bind` */
+    int method;                   /* its place in rf_methods; 0 for none */
+    double keys[RF_MOST_KEYS];    /* in the method's order */
+    const rf_method_table *table; /* set by `bind` */
 } rf_choice;
 
 typedef struct {

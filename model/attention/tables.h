@@ -11,14 +11,14 @@ typedef struct {
     int64_t shape[RF_TABLE_AXES]; /* the last may be 1 */
     float *values;
     rf_buffer on_device; /* a copy, once a run has made it */
-} rf_table;
+} rf_method_table;
 
 typedef struct {
     int count;
-    rf_table at[RF_MOST_TABLES];
+    rf_method_table at[RF_MOST_TABLES];
 } rf_tables;
 
-static inline size_t rf_table_values(const rf_table *table) {
+static inline size_t rf_method_table_values(const rf_method_table *table) {
     return (size_t)table->shape[0] * (size_t)table->shape[1] * (size_t)table->shape[2];
 }
 
@@ -27,7 +27,7 @@ rf_status rf_tables_add(rf_tables *tables, const char *name, const int64_t shape
 
 /* Refuses a table that is missing or has another shape. An extent of 0 in `shape` stands for any. */
 rf_status rf_tables_find(const rf_tables *tables, const char *name, const int64_t shape[RF_TABLE_AXES],
-                         const rf_table **table);
+                         const rf_method_table **table);
 
 /* The host's values alone. */
 void rf_tables_free(rf_tables *tables);

@@ -16,7 +16,8 @@ static const struct {
     const char *end;               /* of the assistant's turn too; NULL where the tokenizer's eos_token does that */
 } families[] = {
     {"<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>"},
-    {"<|start_header_id|>user<|end_header_id|>\n\n", "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"},
+    {"<|start_header_id|>user<|end_header_id|>\n\n", "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+     "<|eot_id|>"},
     {"[INST]", "[/INST]", NULL},
 };
 

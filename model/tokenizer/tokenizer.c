@@ -98,7 +98,8 @@ static rf_status push_all(encoder *work, const rf_ids *ids) {
 
 static void drop_second_start(rf_ids *ids, const rf_ids *start) {
     const size_t count = start->count;
-    if (count == 0 || ids->count < 2 * count || memcmp(ids->at + count, start->at, count * sizeof *ids->at) != 0) return;
+    if (count == 0 || ids->count < 2 * count || memcmp(ids->at + count, start->at, count * sizeof *ids->at) != 0)
+        return;
     ids->count -= count;
     memmove(ids->at, ids->at + count, ids->count * sizeof *ids->at);
 }

@@ -1,2 +1,3 @@
-add_library(rf_base STATIC allowance.c dtype.c fetched.c file.c file_write.c fourier.c json.c json_lines.c safetensors.c spec.c status.c text.c text_file.c)
+add_library(rf_base STATIC allowance.c dtype.c fetched.c file.c file_write.c fourier.c guard.c json.c json_lines.c log.c
+                           provenance.c safetensors.c spec.c status.c text.c text_file.c)
 target_link_libraries(rf_base PUBLIC PkgConfig::jansson m)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 enum { LARGEST_FILE = 1 << 30 };
 
@@ -62,8 +63,7 @@ static bool same_inode(const char *a, const char *b) {
            first.st_ino == second.st_ino;
 }
 
-/* Returns the last name in a path. */
-static const char *split_path(const char *path, rf_path *folder) {
+const char *rf_split_path(const char *path, rf_path *folder) {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     snprintf(folder->text, sizeof folder->text, "%.*s.", (int)(name - path), path);
     return name;
@@ -72,7 +72,21 @@ static const char *split_path(const char *path, rf_path *folder) {
 bool rf_same_file(const char *a, const char *b) {
     rf_path first, second;
     return same_inode(a, b) ||
-           (strcmp(split_path(a, &first), split_path(b, &second)) == 0 && same_inode(first.text, second.text));
+           (strcmp(rf_split_path(a, &first), rf_split_path(b, &second)) == 0 && same_inode(first.text, second.text));
+}
+
+rf_status rf_follow_links(const char *path, rf_path *target) {
+    enum { MOST_LINKS = 40 }; /* Linux's limit */
+    RF_TRY(rf_path_format(target, "%s", path));
+    for (int links = 0; links <= MOST_LINKS; links++) {
+        const rf_path link = *target;
+        rf_path next = {""};
+        if (readlink(link.text, next.text, sizeof next.text - 1) < 0) return RF_OK;
+        const char *slash = strrchr(link.text, '/');
+        const int folder = slash && next.text[0] != '/' ? (int)(slash + 1 - link.text) : 0;
+        RF_TRY(rf_path_format(target, "%.*s%s", folder, link.text, next.text));
+    }
+    return rf_refuse("cannot write %s: %s.", path, strerror(ELOOP));
 }
 
 rf_status rf_make_folders(const char *path) {

@@ -32,6 +32,14 @@ bool rf_same_file(const char *a, const char *b);
 /* mkdir -p. */
 rf_status rf_make_folders(const char *path);
 
+/* Where writing to a path lands: the end of its symbolic links, which need not exist. */
+rf_status rf_follow_links(const char *path, rf_path *target);
+
+/* Sets the folder of a path, and returns its last name. */
+const char *rf_split_path(const char *path, rf_path *folder);
+
+/* ---- Writing. A job first passes its files through base/guard.h. ---- */
+
 /* Refuses a name that no output can have: "-", or what exists and is not a regular file that may be written. */
 rf_status rf_check_output(const char *path);
 
@@ -39,18 +47,27 @@ rf_status rf_check_output(const char *path);
  * it as it was. `path` is for the message. */
 rf_status rf_append_lines(int file, const char *path, const char *lines, size_t bytes);
 
-/* A file being written under a temporary name beside its own. */
+/* So that a new name outlasts a crash, on the file systems that let a folder be synced. */
+void rf_sync_folder_of(const char *path);
+
+/* A file being written under a temporary name beside its own. It must not move in memory while open. */
 typedef struct {
     FILE *stream;
     rf_path path, temporary;
 } rf_draft;
 
+/* An open draft holds a lock on this byte, which no file reaches. Other locks on it must end before. */
+#define RF_DRAFT_LOCK_BYTE (1LL << 62)
+
+/* Goes through symbolic links, and gives the draft the group and permissions of the file that it will replace. Removes
+ * the drafts of that file which killed jobs left. */
 rf_status rf_draft_open(rf_draft *draft, const char *path);
 
 /* Flushes, syncs and renames. Reports any earlier write error on the stream. Either way the temporary file is gone,
  * and after a failure an earlier file of that name is whole. */
 rf_status rf_draft_commit(rf_draft *draft);
 
+/* Does nothing to a draft that is zeroed or committed, or that failed to open. */
 void rf_draft_discard(rf_draft *draft);
 
 enum { RF_MOST_DRAFTS = 512 };
@@ -58,7 +75,10 @@ enum { RF_MOST_DRAFTS = 512 };
 /* Removes the temporary files of the open drafts. Safe in a signal handler. */
 void rf_draft_abandon(void);
 
-/* Refuses a path that rf_draft_open would, so that a job learns of it before the heavy work. Leaves nothing behind. */
+/* A whole file, through a draft. */
+rf_status rf_write_file(const char *path, const void *data, size_t bytes);
+
+/* Refuses a path that rf_draft_open would. Leaves nothing behind. */
 rf_status rf_check_writable(const char *path);
 
 #endif

@@ -221,6 +221,10 @@ const char *rf_safetensors_metadata(const rf_safetensors *file, const char *key)
     return json_string_value(json_object_get(file->metadata, key));
 }
 
+rf_provenance rf_safetensors_provenance(const rf_safetensors *file) { return rf_provenance_get(file->metadata); }
+
+const char *rf_safetensors_path(const rf_safetensors *file) { return file->path.text; }
+
 static size_t tensor_bytes(const rf_stored_tensor *tensor) {
     size_t bytes = rf_dtype_bytes(tensor->dtype);
     for (int axis = 0; axis < tensor->axes; axis++) bytes *= (size_t)tensor->shape[axis];
@@ -239,7 +243,7 @@ static char *header_text(const rf_stored_tensor *tensors, int count, const char 
     json_t *header = json_object(), *notes = json_object();
     int failed = json_object_set(header, "__metadata__", notes);
     for (const char *const *pair = metadata; pair && pair[0]; pair += 2)
-        failed |= json_object_set_new(notes, pair[0], json_string(pair[1]));
+        if (pair[1]) failed |= json_object_set_new(notes, pair[0], json_string(pair[1]));
     json_int_t begin = 0;
     for (const rf_stored_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
         json_t *shape = json_array();

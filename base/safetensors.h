@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/file.h"
+#include "base/provenance.h"
 
 enum { RF_MAX_AXES = 8 };
 
@@ -32,7 +33,12 @@ const char *rf_safetensors_name(const rf_safetensors *file, size_t index);
 /* A metadata value, or NULL. */
 const char *rf_safetensors_metadata(const rf_safetensors *file, const char *key);
 
-/* Writes a file under a temporary name and renames it when whole. metadata: key, value, key, value, ..., NULL. */
+/* What the metadata record. It is valid until the file is closed. */
+rf_provenance rf_safetensors_provenance(const rf_safetensors *file);
+
+const char *rf_safetensors_path(const rf_safetensors *file);
+
+/* Writes a file through a draft. metadata: key, value, key, value, ..., NULL; a key whose value is NULL is left out. */
 rf_status rf_safetensors_write(const char *path, const rf_stored_tensor *tensors, int count,
                                const char *const *metadata);
 

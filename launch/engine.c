@@ -160,6 +160,16 @@ rf_status rf_engine_load(rf_engine *engine) {
     return status;
 }
 
+rf_status rf_engine_hash_weights(rf_engine *engine) {
+    if (engine->model->weights_hash.text[0]) return RF_OK;
+    const double start = rf_now();
+    uint64_t hash = rf_checkpoint_hash(engine->model, engine->world.rank, engine->world.size);
+    RF_TRY(rf_all_sum(&engine->world, &hash, 1, MPI_UINT64_T));
+    engine->model->weights_hash = rf_hex(hash);
+    engine->load_seconds += rf_now() - start;
+    return RF_OK;
+}
+
 /* One comparison for each flag, however many inputs there are. Ids in memory are rank 0's alone. */
 static rf_status agree_on_inputs(rf_world *world, const rf_input *inputs, int count) {
     const char *const flags[] = {"--prompt",   "--prompt-file", "--ids-file", "--batch",

@@ -58,6 +58,10 @@ rf_status rf_engine_weigh_ranks(rf_engine *engine, const char *speeds);
 /* Brings the weights to the device, the first time. */
 rf_status rf_engine_load(rf_engine *engine);
 
+/* Hashes every weight, the first time, so that rf_checkpoint_provenance is complete. Call it before anything is saved
+ * or reused, and only then: the ranks share the work, but it reads the whole checkpoint. */
+rf_status rf_engine_hash_weights(rf_engine *engine);
+
 /* Rank 0 reads prompts that the model can take, and all get them. Free them after a failure too. */
 rf_status rf_engine_read_prompts(rf_engine *engine, const rf_input *inputs, int count, const rf_truncation *truncation,
                                  rf_prelude prelude, rf_prompts *prompts);

@@ -2,6 +2,16 @@
 
 #include "base/file.h"
 
+rf_status rf_guard_job(rf_guard *guard, const rf_engine *engine, const rf_input *inputs, int count) {
+    RF_TRY(rf_guard_checkpoint(guard, engine->model));
+    for (int i = 0; i < count; i++) {
+        RF_TRY(rf_guard_input(guard, "--prompt-file", inputs[i].text_file));
+        RF_TRY(rf_guard_input(guard, "--ids-file", inputs[i].ids_file));
+        RF_TRY(rf_guard_input(guard, "--batch", inputs[i].batch_file));
+    }
+    return RF_OK;
+}
+
 static rf_status check_pair(rf_named_file output, rf_named_file other) {
     if (!output.path || !other.path || !rf_same_file(output.path, other.path)) return RF_OK;
     return rf_refuse("%s and %s both name %s. Give each its own file.", output.flag, other.flag, output.path);

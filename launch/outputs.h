@@ -2,7 +2,10 @@
 #ifndef RF_LAUNCH_OUTPUTS_H
 #define RF_LAUNCH_OUTPUTS_H
 
-#include "ringfill.h"
+#include "launch/engine.h"
+
+/* On rank 0. Tells a guard what every job reads: the model's files, and those of its inputs. */
+rf_status rf_guard_job(rf_guard *guard, const rf_engine *engine, const rf_input *inputs, int count);
 
 typedef struct {
     const char *flag, *path; /* the path may be NULL */

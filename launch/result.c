@@ -39,6 +39,13 @@ rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **resul
 
 rf_reply *rf_result_replies(rf_result *result) { return ((owned_result *)result)->replies; }
 
+double rf_result_linear_seconds(const rf_result *result) {
+    double seconds = 0;
+    for (int rank = 0; rank < result->rank_count; rank++)
+        seconds += ((const owned_result *)result)->accounts[rank].linear_seconds;
+    return seconds;
+}
+
 void rf_result_free(rf_result *result) {
     owned_result *owned = (owned_result *)result;
     if (!owned) return;
@@ -59,6 +66,7 @@ rf_status rf_account_add(rf_account *account, const rf_pass *pass) {
     rank->seconds += pass->seconds;
     for (int activity = RF_PROJECTING; activity < RF_WAITING; activity++) rank->compute_seconds += seconds[activity];
     account->select_seconds += seconds[RF_SELECTING];
+    account->linear_seconds += seconds[RF_PROJECTING] + seconds[RF_IN_MLP] + seconds[RF_IN_HEAD];
     rank->wait_seconds += seconds[RF_WAITING];
     rank->bytes_sent += prefill->ring.bytes_sent;
     rank->tiles_scored += tiles.scored;

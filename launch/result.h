@@ -9,7 +9,7 @@
 typedef struct {
     rf_rank_result rank;
     uint64_t tiles_causal;
-    double select_seconds, generate_seconds;
+    double select_seconds, generate_seconds, linear_seconds;
 } rf_account;
 
 rf_status rf_account_add(rf_account *account, const rf_pass *pass);
@@ -17,6 +17,9 @@ rf_status rf_account_add(rf_account *account, const rf_pass *pass);
 /* A result with so many empty replies. Free it after a failure too. */
 rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **result);
 rf_reply *rf_result_replies(rf_result *result);
+
+/* What all ranks together spent in the projections, the MLP and the head, which no attention method shortens. */
+double rf_result_linear_seconds(const rf_result *result);
 
 /* Collective. Gives all ranks the root's replies, and sums up their accounts. longest: the prompt for which the ranks'
  * speeds are stated. */

@@ -107,6 +107,7 @@ rf_status rf_config_open(const char *name, const char *rope_scaling, rf_path *fo
 
 static rf_status open_parts(const char *name, const char *rope_scaling, rf_checkpoint *checkpoint) {
     RF_TRY(rf_config_open(name, rope_scaling, &checkpoint->folder, &checkpoint->config));
+    checkpoint->rope_scaling = rope_scaling ? strdup(rope_scaling) : NULL;
     checkpoint->dtype = RF_BF16; /* of a random: model */
     if (!checkpoint->folder.text[0]) return RF_OK;
     RF_TRY(rf_shards_open(name, checkpoint->folder.text, &checkpoint->shards));
@@ -150,6 +151,7 @@ rf_status rf_checkpoint_open(const char *name, const char *rope_scaling, rf_chec
     const rf_status status = open_parts(name, rope_scaling, *checkpoint);
     if (status == RF_OK) {
         (*checkpoint)->fingerprint = fingerprint(*checkpoint);
+        (*checkpoint)->fingerprint_text = rf_hex((*checkpoint)->fingerprint);
     } else {
         rf_checkpoint_close(*checkpoint);
         *checkpoint = NULL;
@@ -161,6 +163,7 @@ void rf_checkpoint_close(rf_checkpoint *checkpoint) {
     if (!checkpoint) return;
     rf_shards_close(&checkpoint->shards);
     free(checkpoint->stored);
+    free(checkpoint->rope_scaling);
     free(checkpoint);
 }
 
@@ -173,4 +176,60 @@ void rf_checkpoint_read(const rf_checkpoint *checkpoint, int part, int64_t first
     const rf_stored_tensor *tensor = &checkpoint->stored[part];
     const char *from = (const char *)tensor->data + (size_t)first * rf_dtype_bytes(tensor->dtype);
     rf_convert(to, dtype, from, tensor->dtype, (size_t)count);
+}
+
+enum { PIECE = 1 << 14 }; /* weights that are hashed together */
+
+/* As bf16 where that is exact, so that the usual checkpoint is hashed as it lies. Otherwise as fp32. */
+static uint64_t hash_piece(const rf_checkpoint *checkpoint, int part, int64_t first, int64_t count) {
+    const rf_stored_tensor *stored = checkpoint->stored ? &checkpoint->stored[part] : NULL;
+    const uint64_t seed = (uint64_t)first;
+    if (stored && stored->dtype == RF_BF16)
+        return XXH3_64bits_withSeed((const char *)stored->data + 2 * first, 2 * (size_t)count, seed);
+
+    uint32_t wide[PIECE], all_bits = 0;
+    rf_checkpoint_read(checkpoint, part, first, count, RF_F32, wide);
+    for (int64_t i = 0; i < count; i++) all_bits |= wide[i];
+    if (all_bits & 0xffff) return XXH3_64bits_withSeed(wide, 4 * (size_t)count, seed);
+    uint16_t narrow[PIECE];
+    for (int64_t i = 0; i < count; i++) narrow[i] = (uint16_t)(wide[i] >> 16);
+    return XXH3_64bits_withSeed(narrow, 2 * (size_t)count, seed);
+}
+
+/* Users' files hold this hash too, so its recipe must never change either. */
+uint64_t rf_checkpoint_hash(const rf_checkpoint *checkpoint, int share, int shares) {
+    const rf_config *config = &checkpoint->config;
+    uint64_t sum = 0;
+#pragma omp parallel reduction(+ : sum)
+    for (int i = 0; i < rf_part_count(config); i++) {
+        const rf_part part = rf_part_at(config, i);
+        if (part.kind == RF_ABSENT) continue;
+        const int factor = 2 * i + 1 + (i == RF_EMBEDDING && config->tied ? 2 * RF_HEAD + 1 : 0);
+        const int64_t elements = part.rows * part.cols, pieces = rf_ceil_div(elements, PIECE);
+#pragma omp for schedule(static) nowait
+        for (int64_t piece = pieces * share / shares; piece < pieces * (share + 1) / shares; piece++)
+            sum += (uint64_t)factor * hash_piece(checkpoint, i, piece * PIECE, rf_min(PIECE, elements - piece * PIECE));
+    }
+    return sum;
+}
+
+rf_provenance rf_checkpoint_provenance(const rf_checkpoint *checkpoint) {
+    return (rf_provenance){.fingerprint = checkpoint->fingerprint_text.text,
+                           .weights_hash = checkpoint->weights_hash.text[0] ? checkpoint->weights_hash.text : NULL,
+                           .rope_scaling = checkpoint->rope_scaling};
+}
+
+rf_status rf_guard_checkpoint(rf_guard *guard, const rf_checkpoint *checkpoint) {
+    static const char *const names[] = {"config.json",       "generation_config.json",      "adapter_config.json",
+                                        "tokenizer.json",    "tokenizer_config.json",       "chat_template.jinja",
+                                        "model.safetensors", "model.safetensors.index.json"};
+    if (!checkpoint->stored) return RF_OK;
+    for (size_t i = 0; i < RF_COUNT(names); i++) {
+        rf_path path;
+        RF_TRY(rf_path_format(&path, "%s/%s", checkpoint->folder.text, names[i]));
+        RF_TRY(rf_guard_input(guard, "--model", path.text));
+    }
+    for (int i = 0; i < checkpoint->shards.count; i++)
+        RF_TRY(rf_guard_input(guard, "--model", rf_safetensors_path(checkpoint->shards.files[i])));
+    return RF_OK;
 }

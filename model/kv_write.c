@@ -73,7 +73,7 @@ rf_status rf_kv_join(rf_kv_target *target) {
 
 /* Ranks' pieces meet inside pages, and NFS keeps such writes apart only under a lock. */
 static rf_status set_lock(const rf_kv_target *target, FILE *stream, short type) {
-    const struct flock whole = {.l_type = type, .l_whence = SEEK_SET};
+    const struct flock whole = {.l_type = type, .l_whence = SEEK_SET, .l_len = RF_DRAFT_LOCK_BYTE};
     if (TEMP_FAILURE_RETRY(fcntl(fileno(stream), F_SETLKW, &whole)) == 0) return RF_OK;
     return errno == ENOSYS ? RF_OK : cannot_write(target, errno); /* Lustre without locks, which needs none */
 }
@@ -116,7 +116,7 @@ rf_status rf_kv_leave(rf_kv_target *target) {
 }
 
 rf_status rf_kv_commit(rf_kv_target *target, uint64_t checksum) {
-    RF_TRY(set_lock(target, target->draft.stream, F_WRLCK)); /* until the file is closed */
+    RF_TRY(set_lock(target, target->draft.stream, F_WRLCK)); /* until the stream is closed */
     RF_TRY(put_header(target, checksum));
     return rf_draft_commit(&target->draft);
 }

@@ -1,5 +1,7 @@
 #include "launch/cli/console.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -10,6 +12,38 @@
 enum { BAR_WIDTH = 30, SECONDS_BETWEEN_LINES = 15 };
 
 static atomic_bool bar_showing;
+
+static int output_error;
+
+/* stdio keeps that a write failed, but not why. */
+static ssize_t write_output(void *cookie, const char *data, size_t bytes) {
+    (void)cookie;
+    size_t done = 0;
+    while (done < bytes && !output_error) {
+        const ssize_t written = TEMP_FAILURE_RETRY(write(STDOUT_FILENO, data + done, bytes - done));
+        if (written < 0)
+            output_error = errno;
+        else
+            done += (size_t)written;
+    }
+    return (ssize_t)done;
+}
+
+void rf_console_open(void) {
+    /* Otherwise the first file that is opened would take a closed one's number, and get what is printed. */
+    for (int descriptor = STDIN_FILENO; descriptor <= STDERR_FILENO; descriptor++)
+        if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", descriptor == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+
+    stdout = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_output});
+    if (isatty(STDOUT_FILENO)) setlinebuf(stdout);
+}
+
+int rf_console_flush(void) {
+    fflush(stdout);
+    const int copy = dup(STDOUT_FILENO); /* NFS reports a full disk only at a close */
+    if (copy >= 0 && close(copy) != 0 && !output_error) output_error = errno;
+    return output_error;
+}
 
 static void clear_bar(void) {
     if (atomic_exchange(&bar_showing, false)) fputs("\r\033[K", stderr);

@@ -6,6 +6,12 @@
 
 #include "base/text.h"
 
+/* From here on, the first failure to write standard output is remembered, so no command need check what it prints. */
+void rf_console_open(void);
+
+/* Flushes standard output. Returns 0, or the errno of that failure. */
+int rf_console_flush(void);
+
 /* One line, after "ringfill: ", whatever names the message quotes. */
 void rf_console_say(const char *message, void *user);
 

@@ -37,6 +37,7 @@ static void catch_signals(void) {
         sigaction(numbers[i], &(struct sigaction){.sa_handler = stop_on_signal}, NULL);
     }
     signal(SIGXFSZ, SIG_IGN); /* a write past the quota then fails like any other */
+    signal(SIGPIPE, SIG_IGN); /* so that `| head` costs a job none of its files */
 }
 
 /* MPI starts before the flags are read. A bad value is refused when they are. */
@@ -111,6 +112,7 @@ static void stop_mpi(void) {
 
 rf_status rf_process_start(bool collective, char **argv) {
     catch_signals();
+    rf_console_open();
     patience = 5 * peek_stall_timeout(argv);
     const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
     const char *launched = NULL;
@@ -154,10 +156,13 @@ rf_status rf_process_agree(const char *command, rf_status mine) {
 }
 
 int rf_process_end(rf_status status) {
-    if (fflush(stdout) != 0 && status == RF_OK) status = rf_fail("cannot write the result: %s.", strerror(errno));
+    const int error = rf_console_flush();
+    if (status == RF_OK && error && error != EPIPE)
+        status = rf_fail("cannot write the result to standard output: %s.", strerror(error));
     /* A rank that never reached a collective command still owes the others its word. */
     status = rf_process_agree(NULL, status);
     if (status != RF_OK && rf_process_speaks()) rf_console_say(rf_last_error(), NULL);
     if (started) stop_mpi();
+    if (status == RF_OK && error == EPIPE) stop_on_signal(SIGPIPE); /* in silence, as pipelines expect */
     return (int)status;
 }

@@ -15,7 +15,8 @@ bool rf_process_speaks(void);
 /* Called once by a collective command, with the outcome of reading its flags: all ranks go on, or none does. */
 rf_status rf_process_agree(const char *command, rf_status mine);
 
-/* Prints the message of a failure, once for the job, and stops MPI. Returns the exit status. */
+/* Checks that all standard output was written, prints the message of a failure, once for the job, and stops MPI.
+ * Returns the exit status. */
 int rf_process_end(rf_status status);
 
 #endif

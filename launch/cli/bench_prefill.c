@@ -1,5 +1,4 @@
-#include <math.h>
-#include <stdlib.h>
+#include <stdio.h>
 
 #include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
@@ -9,44 +8,34 @@
 #include "launch/study/study.h"
 #include "launch/study/table.h"
 
-static void print_row(const rf_row *row, void *table) { rf_table_print(table, row); }
-
-static json_t *cell_json(const rf_row *row, const rf_column *column) {
-    if (column->kind == RF_TEXT) {
-        json_t *text = json_string(*rf_text_in(row, column));
-        return text ? text : json_null(); /* a path need not be UTF-8 */
-    }
-    const double number = *rf_number_in(row, column);
-    return column->kind == RF_WHOLE && isfinite(number) ? json_integer((json_int_t)number) : rf_json_number(number);
-}
-
-static void keep_row(const rf_row *row, void *rows) {
-    json_t *object = json_object();
-    for (const rf_column *column = rf_columns; column->name; column++)
-        json_object_set_new(object, column->name, cell_json(row, column));
-    json_array_append_new(rows, object);
-}
-
-static rf_status print_as_json(rf_engine *engine, rf_study_options *study) {
-    json_t *rows = json_array();
-    study->on_row = keep_row;
-    study->context = rows;
-    rf_status status = rf_study(engine, study);
+static rf_status print_as_json(rf_engine *engine, rf_study_options *study, rf_table *table) {
+    const rf_status status = rf_study(engine, study, table);
     /* What was measured is worth having after a failure too. */
-    if (json_array_size(rows) > 0 && rf_console_json(json_pack("{si sO}", "schema", 1, "rows", rows)) != RF_OK)
-        status = RF_FAILED;
-    json_decref(rows);
+    if (table->count > 0) RF_TRY(rf_console_json(json_pack("{si so}", "schema", 1, "rows", rf_table_json(table))));
     return status;
 }
 
-static rf_status print_as_table(rf_engine *engine, rf_study_options *study) {
-    rf_table table = {0};
-    const char *subsets = study->subsets;
-    for (rf_item subset; rf_next_item(&subsets, &subset);) rf_table_fit(&table, subset.text, "");
-    for (int i = 0; i < study->attention_count; i++) rf_table_fit(&table, "", study->attentions[i]);
+static void print_row(const rf_row *row, void *printer) {
+    rf_study_print(printer, row);
+    fflush(stdout);
+}
+
+static rf_status print_as_text(rf_engine *engine, rf_study_options *study, rf_table *table) {
+    rf_study_printer printer = {0};
+    rf_row row;
+    rf_row_clear(&rf_study_format, &row);
+    row.tokens = 0;
+    const char *subsets = study->subsets ? study->subsets : "";
+    for (rf_item subset; rf_next_item(&subsets, &subset);) {
+        for (int i = 0; i < study->attention_count; i++) {
+            row.subset = subset.text;
+            row.attention = study->attentions[i];
+            rf_study_fit(&printer, &row);
+        }
+    }
     study->on_row = print_row;
-    study->context = &table;
-    return rf_study(engine, study);
+    study->context = &printer;
+    return rf_study(engine, study, table);
 }
 
 static rf_status set_warmups(const char *flag, const char *text, void *target) {
@@ -97,7 +86,9 @@ rf_status rf_bench_prefill_command(int argc, char **argv) {
 
     rf_engine *engine = NULL;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
-    status = (flags.json ? print_as_json : print_as_table)(engine, &study);
+    rf_table table = {.format = &rf_study_format};
+    status = (flags.json ? print_as_json : print_as_text)(engine, &study, &table);
+    rf_table_free(&table);
     rf_close(engine);
     return status;
 }

@@ -6,14 +6,14 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/eval/plots.h"
+#include "launch/eval/table.h"
 #include "launch/study/figures.h"
-#include "launch/study/sheet.h"
 #include "launch/study/table.h"
 
-static void print_table(const rf_sheet *sheet) {
-    rf_table table = {0};
-    for (int i = 0; i < sheet->count; i++) rf_table_fit(&table, sheet->rows[i].subset, sheet->rows[i].attention);
-    for (int i = 0; i < sheet->count; i++) rf_table_print(&table, &sheet->rows[i]);
+static void print_table(const rf_table *table) {
+    rf_study_printer printer = {0};
+    for (int i = 0; i < table->count; i++) rf_study_fit(&printer, table->rows[i]);
+    for (int i = 0; i < table->count; i++) rf_study_print(&printer, table->rows[i]);
 }
 
 static void tell_left_out(int rows, const char *why) {
@@ -60,20 +60,17 @@ static rf_status draw_chart(canvas *c, const rf_chart *chart) {
     return draw(c, "breakdown", rf_plot_breakdown, chart);
 }
 
-static rf_status report_study(canvas *c, const char *file, const rf_sheet *sheet) {
-    if (sheet->count == 0) return rf_refuse("%s has a header but no rows.", file);
-    print_table(sheet);
+static rf_status report_study(canvas *c, const rf_table *table) {
+    print_table(table);
     if (c->formats[RF_NO_FORMAT]) return RF_OK;
     rf_chart chart;
-    rf_status status = rf_chart_make(sheet, &chart);
+    rf_status status = rf_chart_make(table, &chart);
     if (status == RF_OK) status = draw_chart(c, &chart);
     rf_chart_free(&chart);
     return status;
 }
 
-static rf_status report_card(canvas *c, const char *file, char *text, json_t *rows) {
-    RF_TRY(rf_card_parse(rf_file_name(file), text, rows));
-    rf_card_print(rows);
+static rf_status draw_evaluation(canvas *c, json_t *rows) {
     bool quality = false, needles = false;
     for (size_t i = 0; i < json_array_size(rows); i++) {
         quality = quality || rf_shows_quality(rows, json_array_get(rows, i));
@@ -84,17 +81,20 @@ static rf_status report_card(canvas *c, const char *file, char *text, json_t *ro
     return needles ? draw(c, "needles", rf_plot_needles, rows) : RF_OK;
 }
 
-/* A pipe can be read only once, so an evaluation's rows are looked for in the text that was no study. */
 static rf_status report_csv(canvas *c, const char *file, const char *encoding) {
-    rf_sheet sheet;
-    json_t *rows = json_array();
-    rf_status status = rf_sheet_read(file, encoding, &sheet);
-    if (status == RF_OK)
-        status = report_study(c, file, &sheet);
-    else if (sheet.text && rf_is_card(sheet.text))
-        status = report_card(c, file, sheet.text, rows);
-    json_decref(rows);
-    rf_sheet_free(&sheet);
+    rf_table tables[] = {{.format = &rf_study_format}, {.format = &rf_eval_format}};
+    rf_status status = rf_table_read(file, encoding, tables, 2);
+    if (status == RF_OK && tables[0].count + tables[1].count == 0)
+        status = rf_refuse("%s has a header but no rows.", rf_file_name(file));
+    if (status == RF_OK && tables[0].count > 0) status = report_study(c, &tables[0]);
+    if (status == RF_OK && tables[1].count > 0) {
+        json_t *rows = rf_table_json(&tables[1]);
+        rf_eval_print(&tables[1]);
+        status = draw_evaluation(c, rows);
+        json_decref(rows);
+    }
+    rf_table_free(&tables[0]);
+    rf_table_free(&tables[1]);
     return status;
 }
 

@@ -2,9 +2,9 @@
 
 #include <math.h>
 
+#include "base/csv.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "launch/study/csv.h"
 #include "model/tokenizer/unicode.h"
 
 // clang-format off
@@ -78,7 +78,7 @@ void rf_card_set_estimate(json_t *row, const char *name, rf_estimate estimate, d
 }
 
 const char *rf_card_caveat(const json_t *row) {
-    return rf_row_caveat(&(rf_row){.weights = rf_card_text(row, "weights"), .hardware = rf_card_text(row, "hardware")});
+    return rf_caveat(rf_card_text(row, "weights"), rf_card_text(row, "hardware"));
 }
 
 static void put_cell(FILE *stream, const json_t *row, const rf_card_column *column) {

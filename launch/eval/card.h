@@ -5,22 +5,19 @@
 #define RF_LAUNCH_EVAL_CARD_H
 
 #include "base/json.h"
-#include "calib/judge/interval.h"
+#include "launch/eval/table.h"
 #include "launch/study/row.h"
 
 enum { RF_CARD_VERSION = 1 };
 
 typedef struct {
     const char *name;
-    rf_cell_kind kind;
+    rf_cell_type kind;
     bool needed; /* by a report */
 } rf_card_column;
 
 /* In the file's order. The last has no name. */
 extern const rf_card_column rf_card_columns[];
-
-/* The task of the rows that sum up the others. */
-#define RF_ALL_TASKS "all"
 
 /* A row with every cell empty, which is null. */
 json_t *rf_card_row(void);
@@ -42,10 +39,6 @@ const char *rf_card_caveat(const json_t *row);
 
 /* As CSV, whole or not at all. */
 rf_status rf_card_write(const char *path, const json_t *rows);
-
-/* Whether a file's text is such CSV, however a spreadsheet has saved it. Parsing overwrites the text. */
-bool rf_is_card(const char *text);
-rf_status rf_card_parse(const char *name, char *text, json_t *rows);
 
 /* As tables on standard output, which leave out the needle grid's single depths. */
 void rf_card_print(const json_t *rows);

@@ -39,7 +39,7 @@ rf_caption rf_subject(const rf_row *row) {
         while ((*model & 0xC0) == 0x80) model++;
     }
     add(&caption, "%s%s", model > row->model ? "..." : "", model);
-    if (rf_row_caveat(row)[0]) add(&caption, " (%s)", rf_row_caveat(row));
+    if (rf_caveat(row->weights, row->hardware)[0]) add(&caption, " (%s)", rf_caveat(row->weights, row->hardware));
     return caption;
 }
 

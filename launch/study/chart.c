@@ -6,7 +6,7 @@ typedef bool likeness(const rf_point *a, const rf_point *b);
 
 static bool same_job(const rf_row *a, const rf_row *b) {
     return a->length == b->length && rf_same(a->model, b->model) && rf_same(a->scaling, b->scaling) &&
-           rf_same(rf_row_caveat(a), rf_row_caveat(b));
+           rf_same(a->weights, b->weights) && rf_same(a->hardware, b->hardware);
 }
 
 static bool same_panel(const rf_point *a, const rf_point *b) {
@@ -23,21 +23,24 @@ static bool same_tick(const rf_point *a, const rf_point *b) {
 }
 
 /* One file may hold studies of several clusters, in each of which the baseline is called "1". */
-static const char *baseline_devices(const rf_sheet *sheet, const rf_row *row) {
-    for (const rf_row *other = sheet->rows; other < sheet->rows + sheet->count; other++)
+static const char *baseline_devices(const rf_table *table, const rf_row *row) {
+    for (int i = 0; i < table->count; i++) {
+        const rf_row *other = table->rows[i];
         if (rf_same(other->subset, row->baseline) && rf_same(other->started, row->started) &&
             rf_same(other->job_id, row->job_id) && same_job(other, row))
             return other->devices;
+    }
     return "";
 }
 
 /* Of the rows of one case, the last counts. */
-static void take_rows(const rf_sheet *sheet, rf_chart *chart) {
+static void take_rows(const rf_table *table, rf_chart *chart) {
     int count = 0;
-    for (const rf_row *row = sheet->rows; row < sheet->rows + sheet->count; row++) {
+    for (int i = 0; i < table->count; i++) {
+        const rf_row *row = table->rows[i];
         chart->failed += rf_same(row->check, "fail");
         if (!rf_was_measured(row) || rf_same(row->check, "fail")) continue;
-        const rf_point point = {.row = row, .baseline_devices = baseline_devices(sheet, row)};
+        const rf_point point = {.row = row, .baseline_devices = baseline_devices(table, row)};
         int at = 0;
         while (at < count && !(same_tick(&chart->points[at], &point) && same_series(&chart->points[at], &point))) at++;
         chart->points[at] = point;
@@ -68,11 +71,11 @@ static int in_order(const void *left, const void *right) {
     return a->tick != b->tick ? a->tick - b->tick : a->series - b->series;
 }
 
-rf_status rf_chart_make(const rf_sheet *sheet, rf_chart *chart) {
+rf_status rf_chart_make(const rf_table *table, rf_chart *chart) {
     *chart = (rf_chart){0};
-    RF_TRY(RF_NEW(chart->points, sheet->count));
-    RF_TRY(RF_NEW(chart->panels, sheet->count));
-    take_rows(sheet, chart);
+    RF_TRY(RF_NEW(chart->points, table->count));
+    RF_TRY(RF_NEW(chart->panels, table->count));
+    take_rows(table, chart);
     chart->panel_count = number(chart, same_panel, offsetof(rf_point, panel));
     chart->series_count = number(chart, same_series, offsetof(rf_point, series));
     chart->method_count = number(chart, same_method, offsetof(rf_point, method));

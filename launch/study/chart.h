@@ -3,7 +3,7 @@
 #ifndef RF_LAUNCH_STUDY_CHART_H
 #define RF_LAUNCH_STUDY_CHART_H
 
-#include "launch/study/sheet.h"
+#include "launch/study/row.h"
 
 typedef struct {
     const rf_row *row;
@@ -25,8 +25,8 @@ typedef struct {
     int failed, superseded; /* rows left out */
 } rf_chart;
 
-/* It points into the sheet. Free it after a failure too. */
-rf_status rf_chart_make(const rf_sheet *sheet, rf_chart *chart);
+/* It points into the table. Free it after a failure too. */
+rf_status rf_chart_make(const rf_table *table, rf_chart *chart);
 void rf_chart_free(rf_chart *chart);
 
 /* Some point of the series. */

@@ -24,8 +24,8 @@ rf_origin rf_origin_now(const rf_engine *engine) {
 
 rf_row rf_origin_row(const rf_engine *engine, const rf_origin *origin) {
     const char *job = getenv("SLURM_JOB_ID");
-    rf_row row = rf_empty_row();
-    row.version = RF_ROW_VERSION;
+    rf_row row;
+    rf_row_clear(&rf_study_format, &row);
     row.weights = engine->model->stored ? "checkpoint" : "synthetic";
     row.fingerprint = origin->fingerprint.text;
     row.hardware = strstr(engine->device->name, "emulated") ? "emulated" : "real";

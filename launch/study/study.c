@@ -9,7 +9,6 @@
 #include "launch/study/measure.h"
 #include "launch/study/operations.h"
 #include "launch/study/origin.h"
-#include "launch/study/sheet.h"
 #include "launch/study/subset.h"
 
 enum { MOST_VALUES = 64 };
@@ -40,6 +39,7 @@ typedef struct {
     rf_prompt prompt; /* each case takes its start */
     rf_origin origin;
     rf_trace trace;
+    rf_table *table;
 
     const study_case *baseline; /* the present curve's first case that ran */
     double baseline_tflops, baseline_power;
@@ -197,12 +197,19 @@ static rf_row describe(const study *s, const study_case *c) {
     return row;
 }
 
+/* A row that could not be saved is still shown. */
+static rf_status keep(const study *s, const rf_row *row) {
+    const rf_study_options *options = s->options;
+    const int index = s->table->count;
+    RF_TRY(rf_table_add(s->table, row));
+    const rf_status status = options->out ? rf_table_append(s->table, index, options->out) : RF_OK;
+    if (options->on_row) options->on_row(s->table->rows[index], options->context);
+    return status;
+}
+
 static rf_status record(const study *s, const rf_row *row) {
     rf_world *world = &s->engine->world;
-    const bool writes = world->rank == 0 && s->options->out;
-    const rf_status status = writes ? rf_sheet_append(s->options->out, row) : RF_OK;
-    if (world->rank == 0) s->options->on_row(row, s->options->context);
-    return rf_agree(world, status);
+    return rf_agree(world, world->rank == 0 ? keep(s, row) : RF_OK);
 }
 
 static rf_status measure_and_record(study *s, const study_case *c, const rf_method_setup *method, rf_row row) {
@@ -257,7 +264,7 @@ static rf_status run_study(study *s) {
     const char *out = s->options->out;
     int earlier = 0;
     RF_TRY(read_options(s));
-    RF_TRY(rf_agree(world, world->rank == 0 && out ? rf_sheet_check(out, &earlier) : RF_OK));
+    RF_TRY(rf_agree(world, world->rank == 0 && out ? rf_table_check_file(&rf_study_format, out, &earlier) : RF_OK));
     const rf_named_file files[] = {
         {"--out", out}, {"--trace-out", s->options->trace_out}, {"--calibration", s->options->calibration}};
     RF_TRY(rf_agree(world, world->rank == 0 ? rf_check_apart(files, 2, 3, &s->options->input, 1) : RF_OK));
@@ -277,8 +284,8 @@ static rf_status run_study(study *s) {
         s->failed_checks, s->case_count);
 }
 
-rf_status rf_study(rf_engine *engine, const rf_study_options *options) {
-    study s = {.engine = engine, .options = options};
+rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table *table) {
+    study s = {.engine = engine, .options = options, .table = table};
     const rf_layout_kind layout = engine->layout;
     const rf_status status = rf_engine_conclude(engine, run_study(&s));
     engine->layout = layout;

@@ -20,12 +20,12 @@ typedef struct {
 
     const char *trace_out;
     const char *out;                                  /* the CSV that rows are added to, or NULL */
-    void (*on_row)(const rf_row *row, void *context); /* on rank 0, as each case ends */
+    void (*on_row)(const rf_row *row, void *context); /* on rank 0, as each case ends; or NULL */
     void *context;
 } rf_study_options;
 
 /* Collective. Whatever is wrong with the options is refused before the first case. A case that fails its check fails
- * the study, once the others have run. */
-rf_status rf_study(rf_engine *engine, const rf_study_options *options);
+ * the study, once the others have run. On rank 0 the table gets the rows, after a failure too. */
+rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table *table);
 
 #endif

@@ -5,14 +5,14 @@
 #include "launch/study/row.h"
 
 typedef struct {
-    int subset_width, attention_width;
+    rf_widths widths;
     char heading[1024]; /* of the last row */
-} rf_table;
+} rf_study_printer;
 
-/* Widens the columns for a row to come. */
-void rf_table_fit(rf_table *table, const char *subset, const char *attention);
+/* Widens the columns for a row to come. One that is not measured yet gets the room that usual figures take. */
+void rf_study_fit(rf_study_printer *printer, const rf_row *row);
 
 /* Starts with a heading where the row has another model or kind of scaling than the last. */
-void rf_table_print(rf_table *table, const rf_row *row);
+void rf_study_print(rf_study_printer *printer, const rf_row *row);
 
 #endif

@@ -81,7 +81,7 @@ def test_a_spreadsheet_or_a_pipe_changes_nothing(rows):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": "2"}, "not of version 1"),
+        ({"version": "2"}, "is of version 2"),
         ({"speedup": "fast"}, "speedup is 'fast'"),
         ({"attention": ""}, "no attention"),
     ],

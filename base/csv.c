@@ -1,9 +1,8 @@
-#include "launch/study/csv.h"
+#include "base/csv.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "base/text.h"
 
@@ -14,59 +13,66 @@ static bool needs_apostrophe(const char *text) {
 }
 
 void rf_csv_put_text(FILE *stream, const char *text) {
-    const bool quoted = strpbrk(text, ",;\t\"\r\n");
+    const bool quoted = strpbrk(text, RF_CSV_SEPARATORS "\"\r\n");
     if (quoted) fputc('"', stream);
     if (needs_apostrophe(text)) fputc('\'', stream);
-    while (*text) {
-        int32_t letter = 0;
-        const utf8proc_ssize_t bytes = utf8proc_iterate((const uint8_t *)text, -1, &letter);
-        const size_t length = bytes > 0 ? (size_t)bytes : 1;
+    for (; *text; text++) {
         if (*text == '"') fputc('"', stream);
-        fwrite(bytes > 0 ? text : "?", 1, length, stream);
-        text += length;
+        fputc(*text, stream);
     }
     if (quoted) fputc('"', stream);
 }
 
-/* Adds a cell to the record. *more says whether another follows it. */
-static rf_status take_cell(rf_csv *csv, bool *more) {
-    char *from = csv->next + strspn(csv->next, " ");
-    char *cell = from;
-    char *to = from;
+/* The length of the line end that starts here, or 0. */
+static int line_end(const char *c) { return c[0] == '\r' && c[1] == '\n' ? 2 : c[0] == '\r' || c[0] == '\n'; }
+
+void rf_csv_skip_line(rf_csv *csv) {
+    csv->next += strcspn(csv->next, "\r\n");
+    csv->next += line_end(csv->next);
+    csv->lines_read++;
+}
+
+/* Copies a cell to *to, and stops at the separator or the line end that follows it. */
+static rf_status copy_cell(rf_csv *csv, char **to) {
+    const char *from = csv->next + strspn(csv->next, " ");
     if (*from == '"') {
         for (from++; *from != '"' || from[1] == '"'; from += *from == '"' ? 2 : 1) {
             if (!*from)
                 return rf_refuse("%s, line %d: a quotation mark is never closed. If the row was cut short, remove it.",
                                  csv->name, csv->line);
-            csv->lines_read += rf_csv_ends_line(from);
-            *to++ = *from;
+            csv->lines_read += line_end(from) == 1;
+            *(*to)++ = *from;
         }
         from++;
     }
-    while (*from && *from != csv->separator && *from != '\r' && *from != '\n') *to++ = *from++;
-    *more = *from == csv->separator;
-    csv->next = from + (*from != '\0') + (from[0] == '\r' && from[1] == '\n');
-
-    while (to > cell && to[-1] == ' ') to--;
-    *to = '\0';
-    cell += strspn(cell, " ");
-    if (csv->count == RF_CSV_CELLS)
-        return rf_refuse("%s, line %d: there are more than %d columns.", csv->name, csv->line, RF_CSV_CELLS);
-    csv->cells[csv->count++] = cell + (cell[0] == '\'' && needs_apostrophe(cell + 1));
+    while (*from && *from != csv->separator && !line_end(from)) *(*to)++ = *from++;
+    csv->next = from;
     return RF_OK;
+}
+
+static char *bare(char *cell, char *end) {
+    while (end > cell && end[-1] == ' ') end--;
+    *end = '\0';
+    cell += strspn(cell, " ");
+    return cell + (cell[0] == '\'' && needs_apostrophe(cell + 1));
 }
 
 rf_status rf_csv_next(rf_csv *csv) {
-    for (csv->count = 0; *csv->next; csv->count = 0) {
-        csv->line = ++csv->lines_read;
-        for (bool more = true; more;) RF_TRY(take_cell(csv, &more));
-        for (int i = 0; i < csv->count; i++)
-            if (csv->cells[i][0]) return RF_OK;
+    char *to = csv->buffer;
+    csv->line = ++csv->lines_read;
+    for (csv->count = 0; csv->count < RF_CSV_CELLS; csv->next++) {
+        char *cell = to;
+        RF_TRY(copy_cell(csv, &to));
+        csv->cells[csv->count++] = bare(cell, to++);
+        if (*csv->next == csv->separator) continue;
+        csv->end = csv->next;
+        csv->next += line_end(csv->next);
+        return RF_OK;
     }
-    return RF_OK;
+    return rf_refuse("%s, line %d: there are more than %d columns.", csv->name, csv->line, RF_CSV_CELLS);
 }
 
-rf_status rf_csv_number(rf_csv *csv, const char *column, const char *cell, bool whole, double *value) {
+rf_status rf_csv_number(rf_csv *csv, const char *column, const char *cell, bool whole, double *value, bool *percent) {
     char text[64];
     const bool fits = snprintf(text, sizeof text, "%s", cell) < (int)sizeof text;
     char *mark = strpbrk(text, ".,");
@@ -74,14 +80,12 @@ rf_status rf_csv_number(rf_csv *csv, const char *column, const char *cell, bool 
     if (mark) *mark = '.';
     char *end = NULL;
     *value = strtod(text, &end);
-    const bool has_digits = end > text;
-    const bool percent = strcmp(end + strspn(end, " "), "%") == 0;
-    if (percent) *value /= 100;
+    *percent = !whole && strcmp(end + strspn(end, " "), "%") == 0;
+    const bool is_number = fits && end > text && (!*end || *percent) && isfinite(*value);
 
     /* A comma is a decimal mark only where it does not part the cells, and 8.192 tokens are not eight. */
     const bool grouped = (found == ',' && csv->separator == ',') || (whole && mark && end - mark == 4);
-    if (!fits || !has_digits || (*end && !percent) || grouped || !isfinite(*value) || *value < 0 ||
-        (whole && *value != floor(*value)))
+    if (!is_number || grouped || (whole && *value != floor(*value)))
         return rf_refuse("%s, line %d: %s is '%.*s'. Save it as a plain %snumber, with no unit or thousands separator.",
                          csv->name, csv->line, column, rf_start_within(cell, 64), cell, whole ? "whole " : "");
 

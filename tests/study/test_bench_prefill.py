@@ -194,7 +194,7 @@ def test_a_row_is_saved_as_it_ends_and_a_later_study_adds_to_it(tmp_path):
         (["--length", "1K", "--scaling", "weak"], "weak-work"),
         (["--length", "1K", "--attention", "dense", "--attention", "bsfa"], "calibrate"),
         (["--length", "2,1K", "--ids-file", "mine"], "has 3 tokens, but the study's longest case needs 1,024"),
-        (["--length", "1K", "--out", "mine"], "give another --out"),
+        (["--length", "1K", "--out", "mine"], "name another file"),
         (["--length", "1K", "--out", "new", "--trace-out", "new"], "both name"),
     ],
 )

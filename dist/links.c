@@ -109,6 +109,23 @@ static rf_status test_round(rf_transport *transport, const int *order, rf_link_t
     return status;
 }
 
+rf_status rf_panel_link_test(rf_transport *transport, rf_link_test *test) {
+    /* A GPU sends 4 MiB at a time for Llama-3.1-8B at 128K tokens. Links between CPUs can be far slower. */
+    enum { GPU_MESSAGE = 4 << 20, CPU_MESSAGE = 256 << 10 };
+    rf_device *device = transport->device;
+    double free_bytes = 0;
+    RF_TRY(rf_agree(transport->world, device->ops->memory_left(device, &free_bytes)));
+
+    /* A device that is too full for such a test has no room for such panels either. */
+    *test = (rf_link_test){.bytes = (size_t)BLOCKS * (device->on_host ? CPU_MESSAGE : GPU_MESSAGE)};
+    for (int too_full = 1; too_full > 0 && test->bytes > (size_t)BLOCKS * CPU_MESSAGE;) {
+        too_full = free_bytes < 2.0 * (double)test->bytes;
+        RF_TRY(rf_all_sum(transport->world, &too_full, 1, MPI_INT));
+        if (too_full > 0) test->bytes /= 2;
+    }
+    return RF_OK;
+}
+
 rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test test, rf_link *links) {
     rf_world *world = transport->world;
     rf_link mine = {0};

@@ -16,6 +16,10 @@ typedef struct {
     int timed_passes;
 } rf_link_test;
 
+/* An untimed test whose messages are as long as a panel's shares, since NCCL and MPI choose their protocols by length.
+ * Collective. */
+rf_status rf_panel_link_test(rf_transport *transport, rf_link_test *test);
+
 /* Sends known data from each seat to the next, where every byte is compared. Collective; all ranks get the same status
  * unless the world breaks, and wrong bytes are no failure. order, links: [world size, which is at least 2], by seat. */
 rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test test, rf_link *links);

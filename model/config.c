@@ -1,9 +1,11 @@
 #include "model/config.h"
 
 #include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/sizes.h"
+#include "base/text.h"
 #include "model/rope.h"
 #include "model/settings.h"
 
@@ -178,4 +180,15 @@ rf_status rf_config_read(const char *file, json_t *object, const char *rope_scal
     if (kind->traits & WINDOWS) RF_TRY(read_windows(settings, kind->traits, config));
     RF_TRY(rf_rope_read(settings, rope_scaling, config));
     return limit_to_one_chunk(settings, config);
+}
+
+rf_status rf_check_length(const rf_config *config, const char *name, int64_t cached, int64_t tokens, int generate) {
+    /* The last token that is generated needs no position. */
+    if (cached + tokens + rf_max(generate - 1, 0) <= config->max_tokens) return RF_OK;
+    char after[64] = "", more[64] = "";
+    if (cached > 0) snprintf(after, sizeof after, " after %s cached ones", rf_grouped(cached).text);
+    if (generate > 1) snprintf(more, sizeof more, " and %s to generate", rf_grouped(generate).text);
+    return rf_refuse("%s has %s tokens%s%s, but this model's limit is %s. Cut it with --truncate fit%s.%s", name,
+                     rf_grouped(tokens).text, after, more, rf_grouped(config->max_tokens).text,
+                     more[0] ? ", or generate fewer" : "", cached > 0 ? "" : " --rope-scaling can raise the limit.");
 }

@@ -3,6 +3,7 @@
 #define RF_MODEL_CONFIG_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "base/dtype.h"
 #include "base/json.h"
@@ -29,5 +30,9 @@ typedef struct {
 /* Reads the object of a config.json that `file` stands for in messages.
  * rope_scaling: NULL, or a spec that overrides the config's. */
 rf_status rf_config_read(const char *file, json_t *object, const char *rope_scaling, rf_config *config);
+
+/* Refuses a sequence that would pass config->max_tokens: `tokens` after `cached` ones, and then `generate` more. `name`
+ * stands for it in the message. */
+rf_status rf_check_length(const rf_config *config, const char *name, int64_t cached, int64_t tokens, int generate);
 
 #endif

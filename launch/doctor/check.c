@@ -47,21 +47,29 @@ rf_status rf_check_device_quickly(rf_device *device, int head_dim) {
     return rf_judge_kernels(&results, device->on_host);
 }
 
-static rf_status check_ring(rf_transport *transport, const int *order) {
+static rf_status check_ring(rf_transport *transport, const int *order, rf_link_test test) {
     rf_world *world = transport->world;
     rf_link *links = NULL;
     rf_status status = rf_agree(world, RF_NEW(links, world->size));
-    if (status == RF_OK) status = rf_check_links(transport, order, (rf_link_test){QUICK_LINK_BYTES, 0}, links);
+    if (status == RF_OK) status = rf_check_links(transport, order, test, links);
     for (int seat = 0; seat < world->size && status == RF_OK; seat++)
         status = rf_judge_link(&links[seat], world->members, transport->ops->name);
     free(links);
     return status;
 }
 
+/* Short messages and long ones travel by different protocols. */
+static rf_status check_rings(rf_transport *transport, const int *order) {
+    rf_link_test as_panels;
+    RF_TRY(check_ring(transport, order, (rf_link_test){.bytes = QUICK_LINK_BYTES}));
+    RF_TRY(rf_panel_link_test(transport, &as_panels));
+    return check_ring(transport, order, as_panels);
+}
+
 rf_status rf_check_quickly(rf_transport *transport, const int *order, int head_dim) {
     rf_device *device = transport->device;
     RF_TRY(rf_agree(transport->world, rf_check_device_quickly(device, head_dim)));
-    if (transport->world->size > 1) RF_TRY(check_ring(transport, order));
+    if (transport->world->size > 1) RF_TRY(check_rings(transport, order));
     device->peak_bytes = device->bytes_held; /* the peak that a job reports is its own */
     return RF_OK;
 }

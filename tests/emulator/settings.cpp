@@ -73,6 +73,7 @@ cudaDeviceProp read_model() {
 
 const Settings &settings() {
     static const Settings read = {read_gpus(),
+                                  static_cast<int>(number("RINGFILL_EMULATOR_FIRST_GPU", 0)),
                                   std::max(1, static_cast<int>(number("RINGFILL_EMULATOR_SLICES", 1))),
                                   static_cast<int>(number("RINGFILL_EMULATOR_NCCL", 0)),
                                   static_cast<cudaError_t>(number("RINGFILL_EMULATOR_LAUNCH_ERROR", cudaSuccess)),
@@ -135,7 +136,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     if (device < 0 || device >= settings().gpus) return cudaErrorInvalidDevice;
     char host[256] = {};
     gethostname(host, sizeof host - 1);
-    const uint64_t uuid[2] = {std::hash<std::string>{}(host), rf_random_bits(0, device)};
+    const uint64_t uuid[2] = {std::hash<std::string>{}(host), rf_random_bits(0, settings().first_gpu + device)};
     *properties = settings().model;
     memcpy(properties->uuid.bytes, uuid, sizeof uuid);
     return cudaSuccess;

@@ -12,7 +12,8 @@ enum class Order { compute, transfer, random };
 
 struct Settings {
     int gpus;
-    int slices; /* so many GPUs are MIG slices of one card */
+    int first_gpu; /* of the host's, the first that this process sees */
+    int slices;    /* so many GPUs are MIG slices of one card */
     int nccl_version;
     cudaError_t launch_error;
     Order order;

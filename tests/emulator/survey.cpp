@@ -9,7 +9,8 @@ static bool exists(int device) { return device >= 0 && device < emulator::settin
 
 cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
     if (!exists(device)) return cudaErrorInvalidDevice;
-    snprintf(text, length, "EEEE:%02X:00.0", device / emulator::settings().slices + 1);
+    snprintf(text, length, "EEEE:%02X:00.0",
+             (emulator::settings().first_gpu + device) / emulator::settings().slices + 1);
     return cudaSuccess;
 }
 

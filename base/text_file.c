@@ -4,6 +4,47 @@
 #include <iconv.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <strings.h>
+
+#include "base/sizes.h"
+
+#define MAGIC(bytes) bytes, sizeof(bytes) - 1
+
+/* Files that users mistake for text. Some encoding would read any of them, so they are known by their first bytes. */
+static const struct {
+    size_t offset;
+    const char *magic;
+    size_t bytes;
+    const char *kind, *cure;
+} not_text[] = {
+    {0, MAGIC("\x1f\x8b\x08"), "compressed with gzip", "Unpack it with gunzip, or pipe it in with zcat and -"},
+    {0, MAGIC("\x28\xb5\x2f\xfd"), "compressed with zstd", "Unpack it with unzstd, or pipe it in with zstdcat and -"},
+    {0,
+     MAGIC("\xfd"
+           "7zXZ\0"),
+     "compressed with xz", "Unpack it with unxz, or pipe it in with xzcat and -"},
+    {4, MAGIC("1AY&SY"), "compressed with bzip2", "Unpack it with bunzip2, or pipe it in with bzcat and -"},
+    {0, MAGIC("PK\x03\x04"), "a ZIP archive, as .docx, .xlsx and .epub files are", "Unpack it, or export it as text"},
+    {257, MAGIC("ustar\0"), "a tar archive", "Unpack it"},
+    {257, MAGIC("ustar  \0"), "a tar archive", "Unpack it"},
+    {0, MAGIC("%PDF-1."), "a PDF", "Take its text out, as with pdftotext"},
+    {0, MAGIC("%PDF-2."), "a PDF", "Take its text out, as with pdftotext"},
+    {0, MAGIC("\xd0\xcf\x11\xe0"), "a Word or Excel document", "Export it as text"},
+    {0, MAGIC("\x89PNG"), "a PNG image", "Give a text file"},
+    {0, MAGIC("\xff\xd8\xff"), "a JPEG image", "Give a text file"},
+    {0, MAGIC("PAR1\x15"), "a Parquet table", "Export it as JSON Lines or text"},
+    {0, MAGIC("\x93NUMPY"), "a NumPy array", "Save ids as text, as with json.dump(ids.tolist(), file)"},
+    {4, MAGIC("\0\0\0\0{\""), "a safetensors file", "Give a text file; a KV cache goes to --kv-in"},
+    {0, MAGIC("version https://git-lfs.github.com/spec/v1\noid "), "a Git LFS pointer", "Fetch it with git lfs pull"},
+};
+
+static rf_status check_kind(const char *path, const char *file, size_t bytes) {
+    for (size_t i = 0; i < RF_COUNT(not_text); i++)
+        if (bytes >= not_text[i].offset + not_text[i].bytes &&
+            memcmp(file + not_text[i].offset, not_text[i].magic, not_text[i].bytes) == 0)
+            return rf_refuse("%s is %s, and not text. %s.", rf_file_name(path), not_text[i].kind, not_text[i].cure);
+    return RF_OK;
+}
 
 static int line_after(const char *text, size_t bytes) {
     int line = 1;
@@ -33,16 +74,18 @@ static rf_status decode(iconv_t converter, const char *path, const char *encodin
     size_t left = 0;
     RF_TRY(rf_read_file(path, &file, &left));
     char *from = file;
-    const rf_status status = convert(converter, &from, &left, text, bytes);
+    rf_status status = check_kind(path, file, left);
+    if (status == RF_OK) status = convert(converter, &from, &left, text, bytes);
     const uint8_t stray = (uint8_t)*from;
     free(file);
     RF_TRY(status);
 
-    const size_t good = encoding ? *bytes : strlen(*text);
+    const bool keeps_zeros = encoding && (strcasecmp(encoding, "UTF-8") == 0 || strcasecmp(encoding, "UTF8") == 0);
+    const size_t good = keeps_zeros ? *bytes : strlen(*text);
     if (left == 0 && good == *bytes) return RF_OK;
     return rf_refuse(
-        "%s, line %d: it is not %s text, at the byte 0x%02X. Save it as UTF-8, or name its encoding with --encoding, "
-        "such as windows-1252 or UTF-16.",
+        "%s, line %d: it is not %s text, at the byte 0x%02X. If it is a compressed or binary file, give the text in "
+        "it. If it is text, save it as UTF-8 or name its encoding with --encoding, such as windows-1252 or UTF-16.",
         rf_file_name(path), line_after(*text, good), encoding ? encoding : "UTF-8", good < *bytes ? 0 : stray);
 }
 

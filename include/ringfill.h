@@ -61,13 +61,16 @@ typedef struct {
     const char *ids_file;
     const int32_t *ids;
     int64_t id_count;
-    const char *batch_file; /* JSON Lines, for whose requests question, chat and generate are defaults */
+    const char *batch_file; /* JSON Lines, for whose requests the fields below are defaults */
 
     const char *id; /* by default its place among the requests, from "0" */
     const char *question;
     bool chat;
     int generate;
     const char *encoding; /* of the file, as iconv names it; by default UTF-8 */
+
+    /* With `chat`: a JSON object of variables for the template, such as {"enable_thinking": false}. */
+    const char *chat_template_kwargs;
 } rf_input;
 
 typedef struct {
@@ -116,7 +119,7 @@ typedef struct {
     double perplexity;     /* NaN without logprobs, or for a single token */
     int generated_count;
     const int32_t *generated_ids; /* from next_token on, with the end token if one came */
-    const char *text;             /* of those, without the end token; empty without a tokenizer */
+    const char *text;             /* of those, without end or special tokens; empty without a tokenizer */
     bool resumed;                 /* it comes from `results_out`, which holds neither logits nor logprobs */
     int64_t surviving_tokens;     /* of `tokens`, those that reached the last layer: all, unless `prune` dropped some */
 } rf_request_result;

@@ -64,8 +64,17 @@ static rf_status read_fields(const json_t *object, rf_request *request, rf_encod
     return RF_OK;
 }
 
+/* A line's arguments go over the flag's, name by name. *own is for the caller to release. */
+static rf_status read_kwargs(const json_t *object, rf_request *request, json_t **own) {
+    const json_t *kwargs = field(object, "chat_template_kwargs");
+    if (!kwargs) return RF_OK;
+    if (!json_is_object(kwargs)) return rf_refuse("\"chat_template_kwargs\" must be an object, without quotes.");
+    request->kwargs = *own = request->kwargs ? json_deep_copy(request->kwargs) : json_object();
+    return json_object_update_new(*own, json_deep_copy(kwargs)) == 0 ? RF_OK : rf_fail("out of host memory.");
+}
+
 static void find_ignored(batch *b, json_t *object) {
-    static const char *const known[] = {"id", "prompt", "ids", "question", "chat", "generate"};
+    static const char *const known[] = {"id", "prompt", "ids", "question", "chat", "generate", "chat_template_kwargs"};
     for (size_t i = 0; i < RF_COUNT(known); i++) json_object_del(object, known[i]);
     json_object_update(b->ignored, object);
 }
@@ -77,9 +86,12 @@ static rf_status take_object(void *context, int line, json_t *object) {
     RF_TRY(claim_id(b, id, line));
     rf_request request = *b->defaults;
     rf_encoding ids = {0};
+    json_t *kwargs = NULL;
     rf_status status = read_fields(object, &request, &ids);
+    if (status == RF_OK) status = read_kwargs(object, &request, &kwargs);
     if (status == RF_OK) status = b->take(b->context, id, &request);
     free(ids.ids);
+    json_decref(kwargs);
     find_ignored(b, object);
     return status;
 }

@@ -1,9 +1,14 @@
 #include "launch/prompt.h"
 
+#include <xxhash.h>
+
 #include "base/text.h"
 #include "base/text_file.h"
 #include "launch/batch_file.h"
+#include "model/generation.h"
 #include "model/hub.h"
+
+enum { MOST_ROOM_TO_ASK = 1024 };
 
 typedef enum { CUT_END, CUT_START, CUT_MIDDLE } cut_side;
 static const char *const side_names[] = {"end", "start", "middle", NULL};
@@ -22,6 +27,10 @@ typedef struct {
     size_t room;
     json_t *named;                       /* its keys are the ids of the requests that come from no batch file */
     char cut_name[RF_MESSAGE_BYTES / 2]; /* of the last document that was cut */
+
+    json_t *kwargs;      /* of the input in hand */
+    json_t *unread;      /* its keys are the arguments that the template was found not to read */
+    bool warned_of_turn; /* that a document holds a chat's */
 } reading;
 
 static rf_status read_truncation(reading *r, const rf_truncation *truncation) {
@@ -32,13 +41,25 @@ static rf_status read_truncation(reading *r, const rf_truncation *truncation) {
     return strcmp(r->truncate, "fit") == 0 ? RF_OK : rf_parse_count("--truncate", r->truncate, 1, INT_MAX, &r->limit);
 }
 
+/* The most tokens that truncation leaves a prompt. One that is cut to fit and saved leaves room for a later question
+ * and its answer. A count that the model could take gives way to the cache and to what is generated. */
+static int64_t limit_of(const reading *r, const rf_prompt *prompt) {
+    if (r->limit > 0 && (!r->checks || r->limit > r->reader->config->max_tokens)) return r->limit;
+    const int most = r->reader->config->max_tokens;
+    const int64_t left = most - r->prelude.tokens;
+    if (r->limit > 0) return rf_min(r->limit, left - rf_max(prompt->generate - 1, 0));
+    return left - prompt->generate - (r->prelude.saves ? rf_min(most / 4, MOST_ROOM_TO_ASK) : 0);
+}
+
 /* Cuts the document, and nothing round it. */
 static rf_status cut(const reading *r, rf_prompt *prompt) {
     const int lead = prompt->lead;
-    const int64_t limit =
-        r->limit > 0 ? r->limit : (int64_t)r->reader->config->max_tokens - r->prelude.tokens - prompt->generate;
-    if (prompt->count <= limit || (r->limit == 0 && prompt->document == lead)) return RF_OK;
+    const int64_t limit = limit_of(r, prompt);
+    if (prompt->count <= limit || (limit != r->limit && prompt->document == lead)) return RF_OK;
     const int64_t fixed = lead + prompt->count - prompt->document, room = limit - fixed;
+    if (room <= 0 && limit != r->limit && r->prelude.tokens > 0)
+        return rf_refuse("the cache's %s tokens leave no room for more of a document in this model's %s.",
+                         rf_grouped(r->prelude.tokens).text, rf_grouped(r->reader->config->max_tokens).text);
     if (room <= 0)
         return rf_refuse(
             "--truncate %s leaves no room for a document: the prompt may have %s tokens, and the start "
@@ -54,16 +75,20 @@ static rf_status cut(const reading *r, rf_prompt *prompt) {
     return RF_OK;
 }
 
+/* Truncation cuts only a document, so a question with none needs another cure. */
 static rf_status check_length(const reading *r, const char *name, const rf_prompt *prompt) {
-    const int64_t limit = r->reader->config->max_tokens, cached = r->prelude.tokens;
-    /* The last token that is generated needs no position. */
-    if (cached + prompt->count + rf_max(prompt->generate - 1, 0) <= limit) return RF_OK;
-    char after[64] = "", more[64] = "";
-    if (cached > 0) snprintf(after, sizeof after, " after %s cached ones", rf_grouped(cached).text);
-    if (prompt->generate > 1) snprintf(more, sizeof more, " and %s to generate", rf_grouped(prompt->generate).text);
-    return rf_refuse("%s has %s tokens%s%s, but this model's limit is %s. Cut it with --truncate fit%s.", name,
-                     rf_grouped(prompt->count).text, after, more, rf_grouped(limit).text,
-                     more[0] ? ", or generate fewer" : "");
+    const rf_config *config = r->reader->config;
+    const int cached = r->prelude.tokens;
+    const rf_status status = rf_check_length(config, name, cached, prompt->count, prompt->generate);
+    if (status == RF_OK || prompt->document > prompt->lead) return status;
+
+    const int64_t needed = prompt->count + rf_max(prompt->generate - 1, 0);
+    rf_set_error("the question and its answer take %s tokens, but this model has room for %s%s. Ask for less",
+                 rf_grouped(needed).text, rf_grouped(config->max_tokens - cached).text,
+                 cached > 0 ? " after the cache" : "");
+    if (needed >= config->max_tokens) return rf_refuse("%s.", rf_last_error());
+    return rf_refuse("%s, or save the cache again with --truncate %d.", rf_last_error(),
+                     (int)(config->max_tokens - needed));
 }
 
 static rf_status check(const reading *r, const char *name, const rf_prompt *prompt) {
@@ -77,12 +102,61 @@ static rf_status check(const reading *r, const char *name, const rf_prompt *prom
     return RF_OK;
 }
 
+/* A misspelt name would otherwise change nothing, in silence. */
+static void warn_of_unread(reading *r, const json_t *kwargs) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    json_object_foreach((json_t *)kwargs, name, value) {
+        if (json_object_get(r->unread, name) || rf_tokenizer_chat_reads(r->reader->tokenizer, name)) continue;
+        json_object_set(r->unread, name, value);
+        rf_reader_note(r->reader, "warning: this model's chat template never reads \"%s\".", rf_shown_id(name).text);
+    }
+}
+
+static rf_status take_kwargs(reading *r, const json_t *kwargs, rf_prompt *prompt) {
+    if (json_object_size(kwargs) == 0) return RF_OK;
+    if (!prompt->chat && r->in_batch && kwargs == r->kwargs) return RF_OK; /* they are for the batch's chats */
+    if (!prompt->chat)
+        return rf_refuse(r->in_batch ? "\"chat_template_kwargs\" needs \"chat\": true, or --chat."
+                                     : "--chat-template-kwargs needs --chat.");
+    warn_of_unread(r, kwargs);
+    char *text = json_dumps(kwargs, JSON_SORT_KEYS | JSON_COMPACT);
+    if (!text) return rf_fail("out of host memory for the requests.");
+    prompt->kwargs_hash = XXH3_64bits(text, strlen(text));
+    free(text);
+    return RF_OK;
+}
+
+/* The ids stay those of transformers, and a document may well quote a chat. */
+static void warn_of_template(reading *r, const rf_request *request, const rf_prompt *prompt) {
+    const bool two_starts = !prompt->chat && prompt->lead == 1 && prompt->count > 1 && prompt->ids[1] == prompt->ids[0];
+    const bool two_turns =
+        prompt->chat && request->text.at && rf_holds_chat_turn(request->text.at, request->text.bytes);
+    if (r->warned_of_turn || !(two_starts || two_turns)) return;
+    r->warned_of_turn = true;
+    rf_reader_note(r->reader, "warning: %s %s.", request->name,
+                   two_starts ? "begins with the start token, and the tokenizer adds another"
+                              : "holds a chat's turns already. --chat spells them out as text, inside its own");
+}
+
+static rf_status find_turn_end(const reading *r, rf_prompt *prompt) {
+    prompt->turn_end = RF_NO_TOKEN;
+    if (prompt->generate == 0) return RF_OK;
+    RF_TRY(rf_reader_find_tokenizer(r->reader));
+    if (r->reader->tokenizer)
+        prompt->turn_end = rf_tokenizer_turn_end(r->reader->tokenizer, prompt->ids, prompt->count, prompt->chat);
+    return RF_OK;
+}
+
 static rf_status add_request(void *context, const char *id, const rf_request *request) {
     reading *r = context;
     rf_prompts *prompts = r->prompts;
     if (!request->text.at && !request->ids && request->question.bytes == 0 && !r->prelude.chat)
         return rf_refuse(r->in_batch ? "it has no \"prompt\", \"ids\" or \"question\"."
                                      : "give an input: --prompt, --prompt-file, --ids-file, --batch or --question.");
+    /* Even before a question: a failed export would get an answer about nothing. */
+    if (r->checks && (request->text.at ? request->text.bytes == 0 : request->ids && request->id_count == 0))
+        return rf_refuse("%s is empty.", request->name);
     if ((size_t)prompts->count == r->room)
         prompts->at = rf_list_grow(prompts->at, &r->room, r->room + 1, sizeof *prompts->at);
     if ((size_t)prompts->count == r->room) return rf_fail("out of host memory for the requests.");
@@ -90,7 +164,10 @@ static rf_status add_request(void *context, const char *id, const rf_request *re
     snprintf(prompt->id, sizeof prompt->id, "%s", id);
 
     RF_TRY(rf_compose(r->reader, request, r->prelude, prompt));
+    RF_TRY(take_kwargs(r, request->kwargs, prompt));
+    warn_of_template(r, request, prompt);
     RF_TRY(cut(r, prompt));
+    RF_TRY(find_turn_end(r, prompt));
     if (prompt->cut > 0 && r->in_batch)
         snprintf(r->cut_name, sizeof r->cut_name, "request '%s'", rf_shown_id(id).text);
     else if (prompt->cut > 0)
@@ -109,8 +186,7 @@ static rf_status add_file(reading *r, const char *id, const rf_input *input, rf_
     if (input->text_file) request.text = (rf_view){file, bytes};
     request.ids = list.ids;
     request.id_count = list.count;
-    /* Even before a question: a failed export would get an answer about nothing. */
-    if (status == RF_OK && r->checks && (input->ids_file ? list.count == 0 : bytes == 0))
+    if (status == RF_OK && r->checks && input->ids_file && list.count == 0)
         status = rf_refuse("%s is empty.", request.name);
     if (status == RF_OK) status = add_request(r, id, &request);
     free(list.ids);
@@ -143,12 +219,15 @@ static rf_status add_input(reading *r, const rf_input *input) {
     if (input->generate < 0 || input->generate > RF_MOST_GENERATED)
         return rf_refuse("--generate must be from 0 to %s, not %d.", rf_grouped(RF_MOST_GENERATED).text,
                          input->generate);
+    json_decref(r->kwargs);
+    RF_TRY(rf_parse_template_kwargs(input->chat_template_kwargs, &r->kwargs));
     const rf_request request = {.name = "the prompt",
                                 .text = rf_view_of(input->text),
                                 .ids = input->ids,
                                 .id_count = input->ids ? input->id_count : 0,
                                 .question = rf_view_of(input->question),
                                 .chat = input->chat,
+                                .kwargs = r->kwargs,
                                 .generate = input->generate};
     r->in_batch = input->batch_file != NULL;
     if (r->in_batch) return rf_read_batch_file(r->reader, input, &request, add_request, r);
@@ -179,6 +258,7 @@ static void note_cuts(const reading *r) {
 static rf_status read_all(reading *r, const rf_input *inputs, int count, const rf_truncation *truncation) {
     RF_TRY(read_truncation(r, truncation));
     r->named = json_object();
+    r->unread = json_object();
     rf_status status = RF_OK;
     for (int i = 0; i < count && status == RF_OK; i++) {
         status = add_input(r, &inputs[i]);
@@ -187,6 +267,8 @@ static rf_status read_all(reading *r, const rf_input *inputs, int count, const r
             rf_set_error("input %d of %d: %s", i + 1, count, rf_last_error());
     }
     json_decref(r->named);
+    json_decref(r->unread);
+    json_decref(r->kwargs);
     if (status == RF_OK) note_cuts(r);
     return status;
 }

@@ -14,10 +14,12 @@ typedef struct {
     double load_seconds;
 } rf_reader;
 
-/* The KV cache that prompts follow. */
+/* The KV cache that prompts follow, and whether they make one. */
 typedef struct {
-    int tokens; /* 0 for none */
-    bool chat;  /* it ends inside the user's turn */
+    int tokens;      /* 0 for none */
+    bool chat;       /* it ends inside the user's turn */
+    const void *ids; /* [tokens] of int32_t, not aligned */
+    bool saves;
 } rf_prelude;
 
 enum { RF_ID_BYTES = 256 };
@@ -32,7 +34,9 @@ typedef struct {
     int added;        /* by the tokenizer or the template, round the text */
     int lead;         /* of those, the ones before it */
     int generate;
+    int32_t turn_end; /* where it generates after a chat, the token that ends the turn; else RF_NO_TOKEN */
     bool chat;
+    uint64_t kwargs_hash; /* of the template's arguments; 0 without any */
 } rf_prompt;
 
 typedef struct {

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 
-static rf_status open_tokenizer(rf_reader *reader, bool chat) {
+static rf_status open_tokenizer(rf_reader *reader) {
     if (!reader->folder[0])
         return rf_refuse("a random: model has no tokenizer. Give it ids alone, as with --ids-file.");
     const double start = rf_now();
@@ -15,7 +15,41 @@ static rf_status open_tokenizer(rf_reader *reader, bool chat) {
         RF_TRY(rf_tokenizer_open(reader->folder, &reader->tokenizer));
         reader->load_seconds = rf_now() - start;
     }
-    return chat ? rf_tokenizer_read_chat(reader->tokenizer, reader->folder) : RF_OK;
+    return RF_OK;
+}
+
+static rf_status encode_opening(const rf_reader *reader, const json_t *kwargs, rf_encoding *opening) {
+    RF_TRY(rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs));
+    return rf_tokenizer_encode_part(reader->tokenizer, "", "", 0, (rf_text_place){.chat = true, .opens = true},
+                                    opening);
+}
+
+/* An opening's last token is not compared, since it may merge with the text. */
+static bool opens_with(const void *ids, int64_t count, const rf_encoding *opening) {
+    const int64_t fixed = opening->count - 1;
+    return fixed <= count && memcmp(ids, opening->ids, (size_t)fixed * sizeof *opening->ids) == 0;
+}
+
+/* A cache holds its chat's opening, on which arguments can no longer act. */
+static rf_status check_cached_opening(const rf_reader *reader, const json_t *kwargs, rf_prelude prelude) {
+    rf_encoding wanted = {0}, plain = {0};
+    rf_status status = encode_opening(reader, kwargs, &wanted);
+    if (status == RF_OK && !opens_with(prelude.ids, prelude.tokens, &wanted)) {
+        status = encode_opening(reader, NULL, &plain);
+        if (status == RF_OK && !opens_with(plain.ids, plain.count, &wanted))
+            status = rf_refuse(
+                "the template's arguments change the chat's opening, which the cache holds without them. Save the "
+                "cache with the same --chat-template-kwargs.");
+    }
+    free(wanted.ids);
+    free(plain.ids);
+    return status;
+}
+
+static rf_status open_chat(rf_reader *reader, const json_t *kwargs, rf_prelude prelude) {
+    RF_TRY(open_tokenizer(reader));
+    if (prelude.tokens > 0 && kwargs) RF_TRY(check_cached_opening(reader, kwargs, prelude));
+    return rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs);
 }
 
 static rf_status append(rf_prompt *prompt, const int32_t *ids, int64_t count) {
@@ -31,7 +65,7 @@ static rf_status append(rf_prompt *prompt, const int32_t *ids, int64_t count) {
 /* *part is left with the counts alone. */
 static rf_status append_text(rf_reader *reader, const char *name, rf_view text, rf_text_place place, rf_prompt *prompt,
                              rf_encoding *part) {
-    RF_TRY(open_tokenizer(reader, place.chat));
+    RF_TRY(open_tokenizer(reader));
     RF_TRY(rf_tokenizer_encode_part(reader->tokenizer, name, text.at ? text.at : "", text.bytes, place, part));
     const rf_status status = append(prompt, part->ids, part->count);
     free(part->ids);
@@ -44,6 +78,7 @@ rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_prelude pr
     const bool chat = request->chat || prelude.chat, opens = prelude.tokens == 0, asks = request->question.bytes > 0;
     if (chat && !opens && !prelude.chat)
         return rf_refuse("--chat cannot follow a cache that was saved without it. Save the cache with --chat.");
+    if (chat) RF_TRY(open_chat(reader, request->kwargs, prelude));
     prompt->chat = chat;
     prompt->generate = request->generate;
 

@@ -16,6 +16,7 @@ typedef struct {
     int64_t id_count;
     rf_view question;
     bool chat;
+    const json_t *kwargs; /* for the chat template, or NULL */
     int generate;
 } rf_request;
 

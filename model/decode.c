@@ -1,6 +1,7 @@
 #include "model/decode.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "model/layer.h"
@@ -15,18 +16,10 @@ typedef struct {
     /* On the host. */
     int32_t *ids, *positions; /* [sequences]; the position of a finished one is -1 */
     rf_block *blocks;         /* of the generated tokens */
-    float *logits;
+    float *logits, *scores;   /* [vocabulary] */
+    int32_t *history;         /* the cache's ids, and then those of one sequence at a time */
     char *queries, *partials;
 } decoding;
-
-int32_t rf_best_token(const float *logits, int vocabulary) {
-    int32_t best = 0;
-    for (int32_t id = 0; id < vocabulary; id++) {
-        if (!isfinite(logits[id])) return RF_NO_TOKEN;
-        if (logits[id] > logits[best]) best = id;
-    }
-    return best;
-}
 
 static size_t query_bytes(const decoding *d) {
     const rf_tensor q = d->p->space.step.q;
@@ -128,6 +121,20 @@ static rf_status attend(const decoding *d, int layer) {
     return d->leads ? device->ops->merge(device, call.q, dim, space->partials, seats) : RF_OK;
 }
 
+/* Sets a sequence's next id, from a row of the last logits. */
+static rf_status choose(const decoding *d, int s, int row) {
+    const rf_sequence *sequence = &d->pack->sequences[s];
+    const rf_answer *answer = &d->task->answers[s];
+    int32_t *own = d->history + d->pack->cached;
+    memcpy(own, sequence->ids, (size_t)sequence->tokens * sizeof *own);
+    memcpy(own + sequence->tokens, answer->ids, (size_t)answer->count * sizeof *own);
+    const rf_history history = {d->history, d->pack->cached + sequence->tokens + answer->count, answer->count,
+                                answer->turn_end};
+    RF_TRY(rf_prefill_logits(d->p, row, d->logits));
+    d->ids[s] = rf_choose_token(d->task->generation, history, d->logits, d->p->config->vocabulary, d->scores);
+    return RF_OK;
+}
+
 /* Turns the ids into those that follow them. */
 static rf_status lead(const decoding *d) {
     const rf_prefill *p = d->p;
@@ -144,11 +151,8 @@ static rf_status lead(const decoding *d) {
     }
     RF_TRY(rf_final_norm(p, step->normed, step->x));
     RF_TRY(rf_predict_logits(p, p->space.last_logits, step->normed));
-    for (int s = 0; s < step->x.rows; s++) {
-        if (d->positions[s] < 0) continue;
-        RF_TRY(rf_prefill_logits(p, s, d->logits));
-        d->ids[s] = rf_best_token(d->logits, p->config->vocabulary);
-    }
+    for (int s = 0; s < step->x.rows; s++)
+        if (d->positions[s] >= 0) RF_TRY(choose(d, s, s));
     return RF_OK;
 }
 
@@ -156,7 +160,7 @@ static bool is_finished(const decoding *d, int s) {
     const rf_answer *answer = &d->task->answers[s];
     if (answer->count >= d->pack->sequences[s].generate) return true;
     const int32_t last = answer->ids[answer->count - 1];
-    return last == RF_NO_TOKEN || rf_ends_answer(&d->task->ends, last);
+    return last == RF_NO_TOKEN || rf_ends_answer(d->task->generation, answer->turn_end, last);
 }
 
 /* Returns whether any answer goes on. */
@@ -186,12 +190,33 @@ static rf_status take_step(const decoding *d) {
     return RF_OK;
 }
 
+/* A sequence's first token is chosen by the seat on which its prefill ended. */
+static rf_status take_first_step(const decoding *d) {
+    const rf_block *endings = rf_ending_blocks(d->p->route);
+    for (int ending = 0; ending < d->p->route->ending_blocks; ending++)
+        RF_TRY(choose(d, endings[ending].sequence, ending));
+    RF_TRY(rf_group_share(d->task->group, d->ids, (size_t)d->pack->sequence_count * sizeof *d->ids));
+    for (int s = 0; s < d->pack->sequence_count; s++) {
+        rf_answer *answer = &d->task->answers[s];
+        if (d->pack->sequences[s].generate > 0) answer->ids[answer->count++] = d->ids[s];
+    }
+    return RF_OK;
+}
+
 static rf_status decode(decoding *d) {
     const int sequences = d->pack->sequence_count;
     RF_TRY(RF_NEW(d->ids, sequences));
     RF_TRY(RF_NEW(d->positions, sequences));
     RF_TRY(RF_NEW(d->blocks, d->pack->generated / RF_BLOCK_ROWS + sequences));
     RF_TRY(RF_NEW(d->logits, d->p->config->vocabulary));
+    RF_TRY(RF_NEW(d->scores, d->p->config->vocabulary));
+    RF_TRY(RF_NEW(d->history, (int64_t)d->pack->longest + d->pack->generated));
+    if (d->pack->cached > 0) memcpy(d->history, d->p->cache->ids, (size_t)d->pack->cached * sizeof *d->history);
+
+    RF_TRY(take_first_step(d));
+    RF_TRY(d->task->stepped(d->task->context));
+    if (d->pack->generated == 0) return RF_OK;
+
     RF_TRY(RF_NEW(d->queries, query_bytes(d)));
     RF_TRY(RF_NEW(d->partials, (size_t)d->task->group->seats * partial_bytes(d)));
     if (d->leads) RF_TRY(list_later_blocks(d));
@@ -204,13 +229,14 @@ static rf_status decode(decoding *d) {
 
 rf_status rf_decode(const rf_decoder *decoder) {
     const rf_route *route = decoder->prefill->route;
-    if (route->pack->generated == 0) return RF_OK;
     decoding d = {decoder, decoder->prefill, route->pack, decoder->group->seat == decoder->leader, .later_blocks = 0};
     const rf_status status = decode(&d);
     free(d.ids);
     free(d.positions);
     free(d.blocks);
     free(d.logits);
+    free(d.scores);
+    free(d.history);
     free(d.queries);
     free(d.partials);
     return status;

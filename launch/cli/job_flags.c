@@ -21,6 +21,7 @@ void rf_job_flags_init(rf_job_flags *flags) {
                               "follows the document, and is never cut"};
     const rf_flag chat = {"--chat", NULL, rf_set_switch, &flags->asked.chat,
                           "wrap the prompt as the model's template does"};
+    const rf_flag kwargs = rf_template_kwargs_flag(&flags->asked.chat_template_kwargs);
     *flags = (rf_job_flags){
         .options.callbacks = {.note = rf_console_say, .progress = rf_console_progress, .failure = rf_console_say},
         .model =
@@ -44,9 +45,10 @@ void rf_job_flags_init(rf_job_flags *flags) {
                 {"--batch", "FILE", add_input, flags, "JSON Lines: an id, and a prompt, ids or a question"},
                 question,
                 chat,
+                kwargs,
                 {"--generate", "N", rf_set_whole, &flags->asked.generate, "decode up to N tokens greedily"},
             },
-        .turn = {question, chat},
+        .turn = {question, chat, kwargs},
         .engine =
             {
                 {"--device", "auto|cpu|cuda", rf_set_text, &o->device, "auto takes a GPU where there is one"},
@@ -66,6 +68,7 @@ void rf_complete_inputs(rf_job_flags *flags, bool follows_cache) {
     for (rf_input *input = flags->inputs; input < flags->inputs + flags->input_count; input++) {
         input->question = flags->asked.question;
         input->chat = flags->asked.chat;
+        input->chat_template_kwargs = flags->asked.chat_template_kwargs;
         input->generate = flags->asked.generate;
         input->encoding = flags->asked.encoding;
     }

@@ -12,12 +12,12 @@ typedef struct {
     rf_truncation truncation;
     rf_input inputs[RF_MOST_INPUTS];
     int input_count;
-    rf_input asked; /* what --question, --chat, --generate and --encoding say of every input */
+    rf_input asked; /* what --question, --chat, --generate and the like say of every input */
     bool json;
 
     /* Tables that point at the above. */
-    rf_flag model[4], input[7], request[5], engine[9];
-    rf_flag turn[3]; /* the part of `request` that shapes one prompt */
+    rf_flag model[4], input[7], request[6], engine[9];
+    rf_flag turn[4]; /* the part of `request` that shapes one prompt */
 } rf_job_flags;
 
 /* Also sends the engine's notes, progress and failures to the console. */

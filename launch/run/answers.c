@@ -7,22 +7,30 @@
 static rf_status prepare(rf_run_job *job) {
     bool generates = false;
     for (int i = 0; i < job->prompts.count; i++) generates = generates || job->prompts.at[i].generate > 0;
-    if (!generates) return RF_OK;
-    RF_TRY(rf_reader_find_tokenizer(&job->engine->reader));
-    return rf_end_tokens_read(job->engine->model->folder.text, &job->ends);
+    return generates ? rf_generation_read(job->engine->model->folder.text, &job->generation) : RF_OK;
 }
 
 rf_status rf_answers_prepare(rf_run_job *job) {
     rf_world *world = &job->engine->world;
     RF_TRY(rf_agree(world, world->rank == 0 ? prepare(job) : RF_OK));
-    return rf_broadcast(world, 0, &job->ends, sizeof job->ends);
+    return rf_broadcast(world, 0, &job->generation, sizeof job->generation);
 }
 
-static rf_status spell(const rf_run_job *job, const int32_t *ids, int count, char **text) {
+/* The text of part of a request's answer, without end tokens and special ones. */
+static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, int count, char **text) {
     const rf_tokenizer *tokenizer = job->engine->reader.tokenizer;
+    if (!tokenizer) return RF_NEW(*text, 1);
+    int32_t *words = NULL;
+    int kept = 0;
+    RF_TRY(RF_NEW(words, count));
+    for (const int32_t *id = ids; id < ids + count; id++) {
+        const bool ends = rf_ends_answer(&job->generation, job->prompts.at[request].turn_end, *id);
+        if (!ends && !rf_tokenizer_is_special(tokenizer, *id)) words[kept++] = *id;
+    }
     size_t bytes = 0;
-    if (count > 0 && rf_ends_answer(&job->ends, ids[count - 1])) count--;
-    return tokenizer ? rf_tokenizer_decode(tokenizer, ids, count, text, &bytes) : RF_NEW(*text, 1);
+    const rf_status status = rf_tokenizer_decode(tokenizer, words, kept, text, &bytes);
+    free(words);
+    return status;
 }
 
 /* Shows what the answer has gained. A token may end inside a character, which reads as U+FFFD until its other bytes
@@ -33,7 +41,7 @@ static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool end
     const rf_callbacks *callbacks = &job->engine->callbacks;
     if (job->batch || job->engine->world.rank != 0 || !callbacks->text || count == 0) return RF_OK;
     char *text = NULL;
-    RF_TRY(spell(job, ids + job->streamed.first, count - job->streamed.first, &text));
+    RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
     const size_t length = strlen(text);
     size_t end = length;
     while (!ended && end >= 3 && memcmp(text + end - 3, unfinished, 3) == 0) end -= 3;
@@ -46,7 +54,7 @@ static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool end
 
     job->streamed.first = job->streamed.whole;
     job->streamed.whole = count;
-    RF_TRY(spell(job, ids + job->streamed.first, count - job->streamed.first, &text));
+    RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
     job->streamed.bytes = strlen(text);
     free(text);
     return RF_OK;
@@ -76,16 +84,22 @@ static int choose_leader(const rf_run_job *job, const rf_group *group) {
 
 static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, listener *to) {
     rf_answer *answers = to->answers;
+    bool any = false;
     for (int s = 0; s < pass->pack.sequence_count; s++) {
-        const int most = pass->pack.sequences[s].generate;
-        RF_TRY(RF_NEW(answers[s].ids, most));
+        const rf_sequence *sequence = &pass->pack.sequences[s];
+        RF_TRY(RF_NEW(answers[s].ids, sequence->generate));
         replies[s].generated_ids = answers[s].ids;
-        if (most > 0) answers[s].ids[answers[s].count++] = replies[s].next_token;
+        answers[s].turn_end = job->prompts.at[sequence->request].turn_end;
+        any = any || sequence->generate > 0;
     }
-    RF_TRY(hear_step(to));
-    RF_TRY(rf_decode(&(rf_decoder){&pass->prefill, &pass->group, choose_leader(job, &pass->group), job->ends, answers,
-                                   hear_step, to}));
-    for (int s = 0; s < pass->pack.sequence_count; s++) replies[s].generated_count = answers[s].count;
+    if (!any) return RF_OK;
+
+    RF_TRY(rf_decode(&(rf_decoder){&pass->prefill, &pass->group, choose_leader(job, &pass->group), &job->generation,
+                                   answers, hear_step, to}));
+    for (int s = 0; s < pass->pack.sequence_count; s++) {
+        replies[s].generated_count = answers[s].count;
+        if (answers[s].count > 0) replies[s].next_token = answers[s].ids[0]; /* a penalty may have changed it */
+    }
     return RF_OK;
 }
 
@@ -106,7 +120,7 @@ rf_status rf_answers_spell(rf_run_job *job, int request) {
     rf_reply *reply = &rf_result_replies(job->result)[request];
     char *text = NULL, *next = NULL;
     size_t bytes = 0;
-    RF_TRY(spell(job, reply->generated_ids, reply->generated_count, &text));
+    RF_TRY(spell(job, request, reply->generated_ids, reply->generated_count, &text));
     reply->text = text;
     RF_TRY(stream(job, reply->generated_ids, reply->generated_count, true));
     if (tokenizer) RF_TRY(rf_tokenizer_decode(tokenizer, &reply->next_token, 1, &next, &bytes));

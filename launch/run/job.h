@@ -14,7 +14,7 @@ typedef struct {
     rf_kv_source cache; /* its file is NULL without --kv-in */
     rf_prompts prompts;
     rf_method_setup method;
-    rf_end_tokens ends;
+    rf_generation generation;
     rf_power *powers;
     rf_agenda agenda;
 
@@ -38,7 +38,7 @@ rf_status rf_run_tasks(rf_run_job *job);
 
 /* ---- answers.c ---- */
 
-/* Collective. Finds the model's end tokens, and on rank 0 its tokenizer, if any request generates. */
+/* Collective. Reads how the model chooses tokens and stops, if any request generates. */
 rf_status rf_answers_prepare(rf_run_job *job);
 
 /* Collective over the pass's ring. Sets the replies' generated ids, and calls `stepped` after each token. */

@@ -48,9 +48,9 @@ static rf_status read_inputs(rf_run_job *job) {
     for (int i = 0; o->batch && o->batch_count > 1 && i < o->batch_count; i++)
         if (o->batch[i].batch_file) return rf_refuse("a batch file must be the only input of a run.");
     RF_TRY(rf_cache_open(job));
+    const rf_prelude prelude = {job->cache.tokens, job->cache.origin.chat, job->cache.ids, .saves = o->kv_out != NULL};
     RF_TRY(rf_engine_read_prompts(engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
-                                  &o->truncation, (rf_prelude){job->cache.tokens, job->cache.origin.chat},
-                                  &job->prompts));
+                                  &o->truncation, prelude, &job->prompts));
     RF_TRY(rf_pruned_method_open(engine, o->attention, o->prune, o->calibration, longest_prompt(job), &job->method));
     if (o->kv_in && rf_any_whole(rf_sparsity_methods(&job->method.sparsity)))
         return rf_refuse("%s reads the whole sequence, so it cannot go on from --kv-in. dense, bsfa and window can.",

@@ -89,9 +89,13 @@ rf_status rf_added_read(rf_added *added, const rf_vocabulary *vocabulary, const 
     return RF_OK;
 }
 
-/* Adds a token that the config names, such as its pad_token, unless it is there already. */
+/* Adds a token that the config names, such as its pad_token, unless it is there already. Either way it is special. */
 static rf_status add_named(rf_added *added, const rf_vocabulary *vocabulary, const json_t *entry) {
-    return content_of(entry).bytes == 0 || rf_added_named(added, entry) ? RF_OK : add(added, vocabulary, entry, -1);
+    const rf_view text = content_of(entry);
+    if (text.bytes == 0) return RF_OK;
+    if (!by_text(added, text)) RF_TRY(add(added, vocabulary, entry, -1));
+    by_text(added, text)->special = true;
+    return RF_OK;
 }
 
 static int compare_ids(const void *a, const void *b) { return *(const int32_t *)a - *(const int32_t *)b; }

@@ -1,6 +1,7 @@
 """--chat and --question give the ids that transformers does, alone and after a cache."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 from transformers import PreTrainedTokenizerFast
 
 from harness import execute, refusal, relative_error, report, write_ids
+from model.checkpoints import greedy
 from model.tokenizer.chats import CHATS, PLAIN_CHATML, publish
 
 DOCUMENT = "Call me Ishmael. Some years ago — never mind how long — 白鯨 went to sea"
@@ -154,6 +156,93 @@ def test_what_may_follow_a_cache(chats, tmp_path):
     long = [*run, "--kv-in", chat, "--prompt", DOCUMENT * 20, "--generate", 5]
     assert f"after {len(cached)} cached ones and 5 to generate" in refusal(*long)
     assert report(*long, "--truncate", "fit")["tokens"] == LIMIT - len(cached) - 5
+
+
+@pytest.mark.parametrize("chat", [["--chat"], []])
+def test_a_cache_that_was_cut_to_fit_takes_a_question(chat, chats, tmp_path):
+    run, cache = ["run", "--model", chats["qwen2"]], tmp_path / "kv"
+    save, ask = (
+        [*run, *chat, "--prompt", DOCUMENT * 20, "--kv-out", cache],
+        [*run, "--kv-in", cache, "--question", QUESTION],
+    )
+    assert report(*save, "--truncate", "fit")["tokens"] == LIMIT * 3 // 4
+    assert len(report(*ask, "--generate", 50)["requests"][0]["generated_ids"]) == 50
+
+    for cut in ([], ["--truncate", "fit"]):
+        (cure,) = re.findall(r"save the cache again with --truncate (\d+)", refusal(*ask, "--generate", 150, *cut))
+    report(*save, "--truncate", cure)
+    assert execute(*ask, "--generate", 150).returncode == 0
+
+
+def test_an_empty_document_is_not_asked_about(chats):
+    assert "is empty" in refusal("run", "--model", chats["qwen2"], "--prompt", "", "--question", QUESTION)
+
+
+@pytest.mark.parametrize(("name", "kwargs"), [("qwen3", {"thinks": False}), ("llama3.1", {"day": "1 May 2020"})])
+def test_a_template_takes_arguments(name, kwargs, chats):
+    tokenizer, flags = reference(chats[name]), ["--chat", "--prompt", DOCUMENT, "--chat-template-kwargs"]
+    expected = applied(tokenizer, DOCUMENT, **kwargs)
+    assert tokenize(chats[name], *flags, json.dumps(kwargs)) == expected != applied(tokenizer, DOCUMENT)
+    assert 'never reads "thinking"' in execute("tokenize", "--model", chats[name], *flags, '{"thinking": 0}').stderr
+
+
+def test_each_line_of_a_batch_may_have_arguments(chats, tmp_path):
+    own = [{}, {"thinks": True}, {}, {"unread": 1}]
+    lines = [{"id": i, "question": QUESTION, "chat_template_kwargs": kwargs} for i, kwargs in enumerate(own)]
+    (tmp_path / "batch").write_text("\n".join(map(json.dumps, [*lines, {"id": 9, "prompt": "a", "chat": False}])))
+    flags = ["--batch", tmp_path / "batch", "--chat", "--chat-template-kwargs", '{"thinks": false}']
+    tokens = [request["tokens"] for request in report("run", "--model", chats["qwen3"], *flags)["requests"]]
+    assert tokens == [len(applied(reference(chats["qwen3"]), QUESTION, **{"thinks": False} | k)) for k in own] + [1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["{}x", "--chat"], "takes a JSON object"),
+        (["[]", "--chat"], "takes a JSON object"),
+        (['{"thinks": False}', "--chat"], "takes a JSON object"),
+        (['{"thinks": false}'], "needs --chat"),
+        (['{"messages": []}', "--chat"], "cannot set"),
+        (['{"thinks": [0.5]}', "--chat"], "fraction"),
+    ],
+)
+def test_arguments_that_cannot_act_are_refused(flags, words, chats):
+    assert words in refusal("tokenize", "--model", chats["qwen3"], "--prompt", "x", "--chat-template-kwargs", *flags)
+
+
+def test_arguments_after_a_cache(chats, tmp_path):
+    def ask(name, saved, asked):
+        run = ["run", "--model", chats[name], "--chat", "--chat-template-kwargs"]
+        report(*run, saved, "--prompt", DOCUMENT, "--kv-out", tmp_path / "kv")
+        return [*run, asked, "--kv-in", tmp_path / "kv"]
+
+    result = report(*ask("qwen3", "{}", '{"thinks": false}'))
+    assert result["cached_tokens"] + result["tokens"] == len(applied(reference(chats["qwen3"]), DOCUMENT, thinks=False))
+    assert execute(*ask("llama3.1", '{"day": "X"}', '{"day": "X"}')).returncode == 0
+    assert "change the chat's opening" in refusal(*ask("llama3.1", "{}", '{"day": "X"}'))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3.1", "mistral-0.3"])
+def test_an_answer_has_no_special_token_and_ends_with_its_turn(name, chats, tmp_path):
+    """The model is left a few ordinary tokens, and all the added ones."""
+    folder = shutil.copytree(chats[name], tmp_path / "model")
+    end = {"qwen3": "<|im_end|>", "llama3.1": "<|eot_id|>", "mistral-0.3": "</s>"}[name]
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {"pad_token": "<tool_call>"} if name == "qwen3" else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | ({"eos_token": end} if end == "</s>" else {})))
+    tokenizer = reference(folder)
+    left = {*tokenizer.added_tokens_decoder, *tokenizer("went to sea", add_special_tokens=False).input_ids}
+    end_id = tokenizer.vocab[end]
+    settings = {"no_repeat_ngram_size": 2, "min_new_tokens": 20, "suppress_tokens": sorted(set(range(2400)) - left)}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    expected = greedy(folder, applied(tokenizer, QUESTION), 200, eos_token_id=end_id)[0]
+    text = tokenizer.decode(expected, skip_special_tokens=True)
+    assert expected[-1] == end_id and text != tokenizer.decode(expected[:-1])
+
+    job = ["run", "--model", folder, "--chat", "--question", QUESTION, "--generate", 200]
+    (request,) = report(*job)["requests"]
+    assert (request["generated_ids"], request["text"]) == (expected, text)
+    assert execute(*job).stdout.startswith(text)
 
 
 def test_the_last_generated_token_needs_no_position(chats, tmp_path):

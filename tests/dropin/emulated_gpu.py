@@ -10,7 +10,7 @@ import os
 from types import SimpleNamespace
 
 import torch
-from ringfill import _library
+from ringfill import _library, attention
 
 from harness import BUILD
 
@@ -50,6 +50,7 @@ def emulated_gpu(monkeypatch):
     monkeypatch.setenv("RINGFILL_ATTENTION_LIBRARY", os.fspath(LIBRARY))
     monkeypatch.setattr(torch.cuda, "current_stream", {OnGpu.device: SimpleNamespace(cuda_stream=stream.value)}.get)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(attention, "_operator", attention._launch)  # the dispatcher would know them for the CPU's
     _library._library.cache_clear()
     yield move
     _library._library.cache_clear()

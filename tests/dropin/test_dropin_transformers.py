@@ -1,17 +1,16 @@
 """The attention implementations inside transformers' models, against its sdpa, the plain BSFA and `ringfill run`."""
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
 from ringfill.transformers import bsfa
+from transformers import masking_utils
 
 from calib import plain_bsfa
 from harness import ROOT, prefill, relative_error, report, write_ids
 from model.checkpoints import SHAPE, build
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THRESHOLDS = np.random.default_rng(0).uniform(8, 11, (1, 2, 4, 6))  # round the tile scores of the small models
 
 
@@ -135,6 +134,28 @@ def test_an_input_that_it_cannot_honour_raises(llama, options, words):
         load(llama, "ringfill")(torch.tensor([[1, 2, 3, 4]]), **options)
 
 
+@pytest.mark.parametrize(
+    "make, options, words",
+    [
+        (masking_utils.create_chunked_causal_mask, {}, "chunked"),
+        (masking_utils.create_causal_mask, {"block_sequence_ids": torch.tensor([[-1, 0, 0, -1]])}, "bidirectional"),
+        (masking_utils.create_causal_mask, {"and_mask_function": lambda b, h, q, key: key != 1}, "model's own"),
+    ],
+)
+def test_another_of_transformers_masks_raises(llama, make, options, words):
+    model = load(llama, "ringfill")
+    model.config.attention_chunk_size = 3
+    with pytest.raises(NotImplementedError, match=words):
+        model(torch.tensor([[1, 2, 3, 4]]), make(model.config, torch.zeros(1, 4, 0), None, None, **options))
+
+
+def test_one_token_takes_any_mask_that_sdpa_does(llama, prompt):
+    ids, mask = torch.tensor(prompt(9))[None], torch.randn(1, 4, 1, 9, generator=torch.Generator().manual_seed(0))
+    models = [load(llama, attention) for attention in ("ringfill", "sdpa")]
+    got, expected = (model(ids[:, 8:], mask, past_key_values=model(ids[:, :8]).past_key_values) for model in models)
+    assert relative_error(got.logits.numpy(), expected.logits.numpy()) < 1e-4
+
+
 def test_a_cache_that_has_lost_keys_raises(llama):
     model, ids = load(llama, "ringfill"), torch.tensor([[1, 2, 3, 4]])
     cache = model(ids).past_key_values
@@ -156,20 +177,14 @@ def test_a_model_that_it_cannot_honour_raises(family, settings, words):
 
 
 @pytest.fixture(scope="module")
-def smollm2():
+def real(smollm2):
     """The model, its folder and some text's ids."""
-    try:
-        folder = huggingface_hub.snapshot_download(
-            SMOLLM2, allow_patterns=["config.json", "tokenizer.json", "model.safetensors"]
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {SMOLLM2}: {error}")
-    ids = report("tokenize", "--model", folder, "--prompt-file", ROOT / "docs/models.md")["ids"]
-    return load(folder, "sdpa"), folder, ids
+    ids = report("tokenize", "--model", smollm2, "--prompt-file", ROOT / "docs/models.md")["ids"]
+    return load(smollm2, "sdpa"), smollm2, ids
 
 
-def test_smollm2_dense_generates_sdpas_tokens(smollm2):
-    model, _, ids = smollm2
+def test_smollm2_dense_generates_sdpas_tokens(real):
+    model, _, ids = real
     results = []
     for attention in ("ringfill", "sdpa"):
         model.set_attn_implementation(attention)
@@ -177,8 +192,8 @@ def test_smollm2_dense_generates_sdpas_tokens(smollm2):
     assert_same(*results)
 
 
-def test_smollm2_with_bsfa_agrees_with_ringfill_run(smollm2, tmp_path):
-    model, folder, ids = smollm2
+def test_smollm2_with_bsfa_agrees_with_ringfill_run(real, tmp_path):
+    model, folder, ids = real
     file, sample, ids = tmp_path / "calibration.safetensors", write_ids(tmp_path / "sample", ids[400:784]), ids[:384]
     report("calibrate", "--model", folder, "--ids-file", sample, "--keep", "1", "--out", file)
     result, logits, _ = prefill(folder, ids, tmp_path, "--attention", "bsfa", "--calibration", file)

@@ -1,6 +1,9 @@
 """ringfill's attention in a transformers model.
 
 Importing this registers attn_implementation="ringfill", which is dense. bsfa() registers a sparse one.
+
+Nothing here breaks a compiled graph. A step of one token is plain PyTorch, which a CUDA graph can replay. For more
+tokens, all that depends on a tensor's values happens inside the operator ringfill::padded_attention.
 """
 
 import functools
@@ -16,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from .attention import flash_attn_func
+from .attention import check_tensors, flash_attn_func
 from .calibration import Calibration, load_calibration
 
 __all__ = ["bsfa"]
@@ -24,6 +27,7 @@ __all__ = ["bsfa"]
 # What a model may ask of its attention, and ours cannot do.
 _REFUSED = ("softcap", "s_aux", "position_bias", "head_mask", "cu_seq_lens_q", "cache", "indices", "output_attentions")
 _numbers = itertools.count(1)
+_gates: dict[str, "_Gate"] = {}  # by the implementation's name, since an operator takes no object
 
 
 def bsfa(calibration: str | os.PathLike[str], keep: int | None = None, sink: int = 0) -> str:
@@ -34,7 +38,10 @@ def bsfa(calibration: str | os.PathLike[str], keep: int | None = None, sink: int
     """
     if sink < 0:
         raise ValueError(f"sink must be at least 0, not {sink}.")
-    return _register(f"ringfill_bsfa_{next(_numbers)}", _Gate(load_calibration(calibration), keep, sink))
+    name = f"ringfill_bsfa_{next(_numbers)}"
+    _gates[name] = _Gate(load_calibration(calibration), keep, sink)
+    _register(name)
+    return name
 
 
 class _Gate:
@@ -43,37 +50,32 @@ class _Gate:
         self.level = calibration.level(keep).clone()
         self.on = functools.cache(self.level.to)  # a copy for each device
 
-    def thresholds(self, module: Any, q: Tensor, tokens: int) -> Tensor:
-        layers, heads, _ = self.level.shape
-        if (layers, heads) != (module.config.num_hidden_layers, q.shape[2]):
+    def thresholds(self, layer: int, layers: int, q: Tensor, tokens: int) -> Tensor:
+        if self.level.shape[:2] != (layers, q.shape[2]):
             raise ValueError(
-                f"{self.path} was calibrated for another model: {layers} layers of {heads} heads, "
-                f"not {module.config.num_hidden_layers} of {q.shape[2]}."
+                f"{self.path} was calibrated for another model: {self.level.shape[0]} layers of "
+                f"{self.level.shape[1]} heads, not {layers} of {q.shape[2]}."
             )
-        if tokens > self.length and module.layer_idx == 0:
+        if tokens > self.length and layer == 0:
             warnings.warn(
                 f"{self.path} was calibrated on {self.length:,} tokens, and this prompt has {tokens:,}. Later queries "
                 "use its last thresholds, so calibrate on longer samples for a sound result.",
                 stacklevel=1,
             )
-        return self.on(q.device)[module.layer_idx]
-
-
-@dataclass(frozen=True)
-class _Span:
-    """Sequences with the same padding: where their tokens are in a layer's tensors."""
-
-    batch: slice
-    queries: slice
-    keys: slice
-    first_position: int  # of the first of those keys, counted from the sequence's first token
+        return self.on(q.device)[layer]
 
 
 @dataclass(frozen=True)
 class _Mask:
-    """Goes from the mask function to the attention function in the place of a tensor."""
+    """Goes from the mask function to the attention function in the place of a tensor.
 
-    spans: tuple[_Span, ...]
+    Its tensors are on the CPU, so that the host waits for the GPU once, and not in each layer.
+    """
+
+    causal: Tensor  # whether it is the causal mask with that window, padding aside
+    padding: Tensor | None  # bool [batch, tokens], false for padding
+    cached: Tensor  # the tokens before the first query
+    dropped: int  # the tokens before the first key
     window: int | None
     sizes: tuple[int, int, int]  # the batch, queries and keys that it was made for
     ndim = 4  # with a static cache, transformers hands a finished mask back, and must not take it for padding
@@ -82,28 +84,14 @@ class _Mask:
         return self
 
 
-def _same_closure(a: Any, b: Any) -> bool:
-    """Whether two mask functions were put together from the same parts, with the same numbers."""
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_same_closure, a, b))
-    if hasattr(a, "__code__") and hasattr(b, "__code__"):
-        cells = [tuple(cell.cell_contents for cell in function.__closure__ or ()) for function in (a, b)]
-        return a.__code__ is b.__code__ and _same_closure(*cells)
-    return isinstance(a, int) and isinstance(b, int) and a == b
-
-
-def _token_runs(padding: Tensor) -> list[tuple[int, int]]:
-    """Where the tokens of each row of a padding mask start and end."""
-    padding = padding.cpu()
-    starts = padding.to(torch.uint8).argmax(1)
-    ends = starts + padding.sum(1)
-    columns = torch.arange(padding.shape[1], device="cpu")
-    if not torch.equal(padding, (columns >= starts[:, None]) & (columns < ends[:, None])):
-        raise NotImplementedError(
-            "ringfill's attention does not support an attention_mask with padding between tokens. "
-            "To generate, pad on the left."
-        )
-    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+def _is_causal(mask_function: Callable[..., Any], batch: int, queries: Tensor, dropped: int, window: int) -> Tensor:
+    """Each of transformers' own masks shows a query one run of keys, so it is enough to try both ends of that run."""
+    queries = queries[:, None]
+    keys = torch.cat([queries - window, queries - window + 1, queries, queries + 1], 1)
+    keys = keys.clamp(min=dropped).minimum(queries[-1])
+    sequences = torch.arange(batch, device=queries.device)[:, None, None]
+    shown: Tensor = mask_function(sequences, 0, queries, keys)
+    return (shown == (keys <= queries) & (keys > queries - window)).all()
 
 
 def _make_mask(
@@ -115,101 +103,149 @@ def _make_mask(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Tensor | _Mask | None = None,
     local_size: int | None = None,
-    **_: Any,
-) -> _Mask:
+    **options: Any,
+) -> _Mask | Tensor | None:
     if isinstance(attention_mask, _Mask):
         return attention_mask
-    causal = masking_utils.causal_mask_function
-    sliding = masking_utils.sliding_window_causal_mask_function
-    if not _same_closure(mask_function, causal if local_size is None else sliding(local_size)):
+    if q_length == 1:
+        return masking_utils.sdpa_mask(
+            batch_size, 1, kv_length, q_offset, kv_offset, mask_function, attention_mask, local_size, **options
+        )
+    if options.get("use_vmap"):
+        raise NotImplementedError("ringfill's attention does not support a mask function of the model's own.")
+    if attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size):
+        raise ValueError(f"attention_mask must be [{batch_size}, tokens], not {list(attention_mask.shape)}.")
+    # As wide as a static cache, or each chunk of a prefill would be compiled anew.
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    queries = torch.arange(q_length, device=options.get("device")) + q_offset
+    return _Mask(
+        causal=_is_causal(mask_function, batch_size, queries, kv_offset, local_size or kv_length).cpu(),
+        padding=None if padding is None else padding.cpu(),
+        cached=queries[0].cpu(),
+        dropped=kv_offset,
+        window=local_size,
+        sizes=(batch_size, q_length, kv_length),
+    )
+
+
+def _token_runs(padding: Tensor) -> list[tuple[int, int]]:
+    """Where the tokens of each row of a padding mask start and end."""
+    starts = padding.to(torch.uint8).argmax(1)
+    ends = starts + padding.sum(1)
+    columns = torch.arange(padding.shape[1], device="cpu")
+    if not torch.equal(padding, (columns >= starts[:, None]) & (columns < ends[:, None])):
+        raise NotImplementedError(
+            "ringfill's attention does not support an attention_mask with padding between tokens. "
+            "To generate, pad on the left."
+        )
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+# A CUDA graph would replay the bounds that were read when it was captured.
+@torch.library.custom_op("ringfill::padded_attention", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _padded_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: Tensor,
+    padding: Tensor | None,
+    cached: Tensor,
+    dropped: int,
+    window: int | None,
+    scale: float | None,
+    name: str,
+    layer: int,
+    layers: int,
+) -> Tensor:
+    """One call of flash_attn_func for each run of sequences with the same padding. Padding gives zeros."""
+    if not causal:
         raise NotImplementedError(
             "ringfill's attention supports causal masks, with or without a sliding window, and this one is "
-            "bidirectional, chunked, packed by position_ids or the model's own."
+            "bidirectional, chunked or packed by position_ids."
         )
-    cached = int(q_offset)
-    total = cached + q_length
-    runs = [(0, total)] * batch_size
-    if attention_mask is not None:
-        if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size:
-            raise ValueError(f"attention_mask must be [{batch_size}, tokens], not {list(attention_mask.shape)}.")
-        runs = _token_runs(attention_mask[:, :total])
+    gate, first = _gates.get(name), int(cached)
+    total = first + q.shape[1]
 
-    spans, row = [], 0
+    def attend(batch: slice, start: int, end: int) -> Tensor:
+        """For sequences whose tokens are in the mask's columns from start to end."""
+        first_key = max(start, dropped)
+        queries, keys = slice(max(start - first, 0), end - first), slice(first_key - dropped, end - dropped)
+        return flash_attn_func(
+            q[batch, queries],
+            k[batch, keys],
+            v[batch, keys],
+            softmax_scale=scale,
+            causal=True,
+            window_size=(-1 if window is None else window - 1, 0),
+            thresholds=gate.thresholds(layer, layers, q, end - start) if gate else None,
+            sink=gate.sink if gate else 0,
+            first_position=first_key - start,
+        )
+
+    runs = [(0, total)] * q.shape[0] if padding is None else _token_runs(padding[:, :total])
+    if set(runs) == {(0, total)}:
+        return attend(slice(None), 0, total)
+    out, row = q.new_zeros(q.shape), 0
     for (start, end), alike in itertools.groupby(runs):
-        batch = slice(row, row := row + len(list(alike)))
-        first_query, first_key = max(start, cached), max(start, kv_offset)
-        if first_query < end:
-            queries, keys = slice(first_query - cached, end - cached), slice(first_key - kv_offset, end - kv_offset)
-            spans.append(_Span(batch, queries, keys, first_key - start))
-    return _Mask(tuple(spans), local_size, (batch_size, q_length, kv_length))
+        batch = slice(row, row + len(list(alike)))
+        row = batch.stop
+        if max(start, first) < end:
+            out[batch, max(start - first, 0) : end - first] = attend(batch, start, end)
+    return out
 
 
-def _decode(q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+@_padded_attention.register_fake
+def _empty_result(q: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _decode(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """One query, which would fill a 128th of our tiles. The heads of a GQA group go to PyTorch as rows."""
-    if window is not None:
-        k, v = k[:, -window:], v[:, -window:]
-    rows = q.reshape(q.shape[0], k.shape[2], -1, q.shape[3])
-    return scaled_dot_product_attention(rows, k.transpose(1, 2), v.transpose(1, 2), scale=scale).reshape(q.shape)
+    batch, heads, _, _ = query.shape
+    rows = (batch, key.shape[1], heads // key.shape[1], -1)
+    if mask is not None and mask.shape[1] > 1:
+        mask = mask.expand(batch, -1, -1, -1).reshape(rows)
+    return scaled_dot_product_attention(query.reshape(rows), key, value, mask, scale=scale).reshape(batch, 1, heads, -1)
 
 
 def _attend(
-    gate: _Gate | None,
+    name: str,
     module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: object,
+    attention_mask: _Mask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    for name in _REFUSED:
-        if options.get(name) is not None and options[name] is not False:
-            raise NotImplementedError(f"ringfill's attention does not support {name}.")
+    for option in _REFUSED:
+        if options.get(option) is not None and options[option] is not False:
+            raise NotImplementedError(f"ringfill's attention does not support {option}.")
+    if dropout:
+        raise NotImplementedError("ringfill's attention does not support dropout_p.")
     if not isinstance(attention_mask, _Mask):
+        if query.shape[2] == 1:
+            return _decode(query, key, value, attention_mask, scaling), None
         raise NotImplementedError(
             "ringfill's attention supports only the causal masks that transformers makes from a 2D attention_mask or "
             "none, and this layer has a 4D attention_mask or no causal mask."
         )
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if (sizes := (*q.shape[:2], k.shape[1])) != attention_mask.sizes:
+    q, k, v, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attention_mask
+    if (sizes := (*q.shape[:2], k.shape[1])) != mask.sizes:
         raise NotImplementedError(
-            f"ringfill's attention got a batch, queries and keys of {sizes} with a mask for {attention_mask.sizes}. "
+            f"ringfill's attention got a batch, queries and keys of {sizes} with a mask for {mask.sizes}. "
             "It does not support a cache that adds or drops keys of its own."
         )
-    window = attention_mask.window
-
-    def attend_span(span: _Span) -> Tensor:
-        queries, keys, values = q[span.batch, span.queries], k[span.batch, span.keys], v[span.batch, span.keys]
-        if queries.shape[1] == 1 and not dropout:
-            return _decode(queries, keys, values, scaling, window)
-        return flash_attn_func(
-            queries,
-            keys,
-            values,
-            dropout,
-            scaling,
-            causal=True,
-            window_size=(-1 if window is None else window - 1, 0),
-            thresholds=gate.thresholds(module, queries, span.first_position + keys.shape[1]) if gate else None,
-            sink=gate.sink if gate else 0,
-            first_position=span.first_position,
-        )
-
-    spans = attention_mask.spans
-    if len(spans) == 1 and q[spans[0].batch, spans[0].queries].shape == q.shape:
-        return attend_span(spans[0]), None
-    out = q.new_zeros(q.shape)
-    for span in spans:
-        out[span.batch, span.queries] = attend_span(span)
-    return out, None
+    check_tensors(q, k, v)
+    layer = (module.layer_idx, module.config.num_hidden_layers) if name in _gates else (0, 0)
+    masking = (mask.causal, mask.padding, mask.cached, mask.dropped, mask.window)
+    return _padded_attention(q, k, v, *masking, scaling, name, *layer), None
 
 
-def _register(name: str, gate: _Gate | None) -> str:
-    uncompiled: Callable[..., Any] = torch.compiler.disable
-    AttentionInterface.register(name, uncompiled(functools.partial(_attend, gate)))
-    AttentionMaskInterface.register(name, uncompiled(_make_mask))
-    return name
+def _register(name: str) -> None:
+    AttentionInterface.register(name, functools.partial(_attend, name))
+    AttentionMaskInterface.register(name, _make_mask)
 
 
-_register("ringfill", None)
+_register("ringfill")

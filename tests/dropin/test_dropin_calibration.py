@@ -3,6 +3,8 @@
 import argparse
 import math
 import os
+import resource
+import sys
 
 import numpy as np
 import pytest
@@ -39,6 +41,39 @@ def test_a_converted_file_can_be_shared_like_any_other(tmp_path):
     convert_thresholds(authors_file(tmp_path / "theirs.pt"), tmp_path / "ours")
     assert (tmp_path / "ours").stat().st_mode == (tmp_path / "theirs.pt").stat().st_mode
     assert sorted(os.listdir(tmp_path)) == ["ours", "theirs.pt"]
+
+
+def test_a_replaced_file_keeps_its_readers_and_a_link_is_written_through(tmp_path):
+    source, link, out = authors_file(tmp_path / "theirs.pt"), tmp_path / "link", tmp_path / "ours"
+    link.symlink_to(out)
+    convert_thresholds(source, link)
+    group = 4242 if os.geteuid() == 0 else max(os.getgroups(), default=os.getgid())
+    os.chown(out, -1, group)
+    out.chmod(0o640)
+    convert_thresholds(authors_file(source, k_values=[5, 6]), link)
+    assert link.is_symlink() and load_calibration(out).keep == (5, 6)
+    assert (out.stat().st_mode & 0o777, out.stat().st_gid) == (0o640, group)
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_status_1(tmp_path, capsys):
+    source, out = authors_file(tmp_path / "theirs.pt"), tmp_path / "ours"
+    out.write_text("older")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match="1"):
+            main(["convert", str(source), str(out)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert capsys.readouterr().err == f"ringfill: cannot write {out}: File too large.\n"
+    assert out.read_text() == "older" and sorted(os.listdir(tmp_path)) == ["ours", "theirs.pt"]
+
+
+def test_a_summary_that_cannot_be_printed_gives_status_1(tmp_path, capsys, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+        patch.setattr(sys, "stdout", full)
+        main(["convert", str(authors_file(tmp_path / "theirs.pt")), str(tmp_path / "ours")])
+    assert "standard output: No space left" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("keep", [(3, 2), torch.tensor([3, 2])])
@@ -83,8 +118,10 @@ def test_files_that_are_not_what_they_should_be(tmp_path):
         other.write_bytes(content)
         with pytest.raises(ValueError, match=words):
             convert_thresholds(other, tmp_path / "out")
-    with pytest.raises(ValueError, match="is the file to convert"):
-        convert_thresholds(theirs, theirs)
+    os.link(theirs, tmp_path / "hard link")
+    for same in (theirs, tmp_path / "hard link"):
+        with pytest.raises(ValueError, match="is the file to convert"):
+            convert_thresholds(theirs, same)
     with pytest.raises(OSError, match="cannot write .*absent/out: No such file"):
         convert_thresholds(theirs, tmp_path / "absent/out")
     with pytest.raises(OSError, match="not a regular file"):

@@ -1,7 +1,10 @@
 """python -m ringfill convert SOURCE OUT"""
 
 import argparse
+import os
+import sys
 
+from ._output import WriteFailed
 from .calibration import convert_thresholds
 
 
@@ -15,11 +18,15 @@ def main(words: list[str] | None = None) -> None:
     try:
         calibration = convert_thresholds(arguments.source, arguments.out)
     except (OSError, ValueError) as error:
-        parser.exit(2, f"ringfill: {error}\n")
+        parser.exit(1 if isinstance(error, WriteFailed) else 2, f"ringfill: {error}\n")
     _, layers, heads, _ = calibration.thresholds.shape
-    print(f"model        {layers} layers of {heads} heads, up to {calibration.length:,} tokens")
-    print(f"keep         {', '.join(map(str, calibration.keep))}")
-    print(f"calibration  {arguments.out}")
+    try:
+        print(f"model        {layers} layers of {heads} heads, up to {calibration.length:,} tokens")
+        print(f"keep         {', '.join(map(str, calibration.keep))}")
+        print(f"calibration  {arguments.out}", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush again as it ends
+        parser.exit(1, f"ringfill: cannot write to standard output: {error.strerror}.\n")
 
 
 if __name__ == "__main__":

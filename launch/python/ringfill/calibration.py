@@ -3,14 +3,14 @@
 import os
 import pickle
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from ._output import check_output, write_whole
 
 BLOCK_ROWS, TILE_KEYS = 128, 64
 _MOST_LEVELS = 64
@@ -108,26 +108,11 @@ def _reach(thresholds: Tensor) -> int:
 def convert_thresholds(source: str | os.PathLike[str], out: str | os.PathLike[str]) -> Calibration:
     """Writes a threshold file of BSFA's authors as a calibration. It names no model, so `out` has no fingerprint."""
     source, out = os.fspath(source), os.fspath(out)
+    check_output(out, source)
     calibration = _read_authors_file(source)
-    if os.path.exists(out) and os.path.samefile(source, out):
-        raise ValueError(f"{out} is the file to convert. Give the calibration another name.")
     tensors = {"thresholds": calibration.thresholds, "keep": torch.tensor(calibration.keep, dtype=torch.int32)}
-    _write_whole(out, safetensors.torch.save(tensors, {"format": _FORMAT, **_FIXED}))
+    write_whole(out, safetensors.torch.save(tensors, {"format": _FORMAT, **_FIXED}))
     return load_calibration(out)
-
-
-def _write_whole(path: str, content: bytes) -> None:
-    """safetensors' own writer leaves a file that only its owner can read."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot write {path}: it is not a regular file. Give the calibration a file's name.")
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.write_bytes(content)
-            draft.replace(target)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}.") from error
 
 
 def _read_authors_file(path: str) -> Calibration:

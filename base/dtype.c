@@ -60,3 +60,15 @@ void rf_convert(void *to, rf_dtype to_type, const void *from, rf_dtype from_type
             to_half[i] = to_fp16(from_type == RF_F32 ? from_float[i] : from_bf16(from_half[i]));
     }
 }
+
+bool rf_all_finite(const void *values, rf_dtype dtype, size_t count) {
+    const loose_half *halves = values;
+    const loose_float *floats = values;
+    const uint16_t exponent = dtype == RF_BF16 ? 0x7f80 : 0x7c00;
+    int others = 0;
+    if (dtype == RF_F32)
+        for (size_t i = 0; i < count; i++) others |= !isfinite(floats[i]);
+    else
+        for (size_t i = 0; i < count; i++) others |= (halves[i] & exponent) == exponent;
+    return !others;
+}

@@ -2,6 +2,7 @@
 #ifndef RF_BASE_DTYPE_H
 #define RF_BASE_DTYPE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #ifdef __cplusplus
@@ -17,6 +18,9 @@ const char *rf_dtype_name(rf_dtype dtype);
 
 /* Converts between the floating-point types, rounding to nearest even. Neither pointer needs to be aligned. */
 void rf_convert(void *to, rf_dtype to_type, const void *from, rf_dtype from_type, size_t count);
+
+/* Whether none is NaN or infinite. */
+bool rf_all_finite(const void *values, rf_dtype dtype, size_t count);
 
 #ifdef __cplusplus
 }

@@ -39,6 +39,23 @@ static rf_status read_stream(FILE *stream, const char *path, char **text, size_t
     }
 }
 
+/* Enough of what came on standard input to know it again. */
+static struct {
+    size_t bytes;
+    char start[4096];
+} piped;
+
+bool rf_came_on_stdin(const char *path) {
+    struct stat facts;
+    if (piped.bytes == 0 || stat(path, &facts) != 0 || (size_t)facts.st_size != piped.bytes) return false;
+    FILE *stream = fopen(path, "rbe");
+    if (!stream) return false;
+    char start[sizeof piped.start];
+    const size_t bytes = fread(start, 1, sizeof start, stream);
+    fclose(stream);
+    return bytes > 0 && memcmp(start, piped.start, bytes) == 0;
+}
+
 rf_status rf_read_file(const char *path, char **text, size_t *bytes) {
     *text = NULL;
     *bytes = 0;
@@ -46,6 +63,10 @@ rf_status rf_read_file(const char *path, char **text, size_t *bytes) {
     if (!stream) return rf_refuse("cannot read %s: %s.", path, strerror(errno));
     const rf_status status = read_stream(stream, rf_file_name(path), text, bytes);
     if (stream != stdin) fclose(stream);
+    if (stream == stdin && status == RF_OK) {
+        piped.bytes = *bytes;
+        memcpy(piped.start, *text, *bytes < sizeof piped.start ? *bytes : sizeof piped.start);
+    }
     if (status != RF_OK) {
         free(*text);
         *text = NULL;

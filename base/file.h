@@ -20,6 +20,10 @@ rf_status rf_path_format(rf_path *path, const char *format, ...) __attribute__((
  * caller frees it. */
 rf_status rf_read_file(const char *path, char **text, size_t *bytes);
 
+/* Whether a file has the size and the first 4 KiB of what was read from standard input. mpirun and cat hand that over
+ * through a pipe, which hides the file. */
+bool rf_came_on_stdin(const char *path);
+
 /* What messages call a file that is read. */
 static inline const char *rf_file_name(const char *path) { return strcmp(path, "-") == 0 ? "standard input" : path; }
 

@@ -54,6 +54,8 @@ static rf_status claim_output(rf_guard *guard, const char *flag, const char *pat
     if (is_open_as(STDOUT_FILENO, path) || is_open_as(STDERR_FILENO, path))
         return rf_refuse("%s names %s, where the job's standard %s goes. Give each its own file.", flag, path,
                          is_open_as(STDOUT_FILENO, path) ? "output" : "error");
+    if (rf_came_on_stdin(path))
+        return rf_refuse("%s and standard input both name %s. Give each its own file.", flag, path);
     return claim(guard, flag, path, true);
 }
 

@@ -12,7 +12,6 @@ enum { LONGEST_LINE = RF_LOG_LINE_MIB << 20 };
 typedef struct {
     char *text; /* [LONGEST_LINE], of which only the pages in use take memory */
     size_t bytes;
-    int number;
     off_t start; /* in the file */
     bool ended;  /* by a line end, and not by the file's */
 } log_line;
@@ -21,21 +20,22 @@ static rf_status cannot_write(const rf_log *log) {
     return rf_fail("cannot write %s: %s.", log->path.text, strerror(errno));
 }
 
-static rf_status refuse_line(const rf_log *log, const log_line *line, const char *fault) {
+rf_status rf_log_refuse_line(rf_log *log, const char *fault) {
+    log->foreign = true;
     return rf_refuse(
         "%s, line %d, is not %s of ringfill's (%s). Keep one to a line, in UTF-8, or give %s another file.",
-        log->path.text, line->number, log->format->noun, fault, log->format->flag);
+        log->path.text, log->lines, log->format->noun, fault, log->format->flag);
 }
 
 static rf_status read_line(rf_log *log, log_line *line) {
     line->start = ftello(log->stream);
-    line->number++;
+    log->lines++;
     line->bytes = 0;
     int byte = 0;
     while ((byte = getc_unlocked(log->stream)) != EOF && byte != '\n' && byte != '\r') {
         if (line->bytes == LONGEST_LINE)
             return rf_refuse("%s, line %d, is not %s of ringfill's: it is over %d MiB long. Give %s another file.",
-                             log->path.text, line->number, log->format->noun, RF_LOG_LINE_MIB, log->format->flag);
+                             log->path.text, log->lines, log->format->noun, RF_LOG_LINE_MIB, log->format->flag);
         line->text[line->bytes++] = (char)byte;
     }
     line->ended = byte != EOF;
@@ -66,18 +66,19 @@ static rf_status take_line(rf_log *log, const log_line *line, rf_take_object *ta
     if (!object && !line->ended && is_torn(log, text, bytes, &error))
         return ftruncate(fileno(log->stream), line->start) == 0 ? RF_OK : cannot_write(log);
     if (!json_is_object(object)) {
-        const rf_status status = refuse_line(log, line, object ? "it is an array" : error.text);
+        const rf_status status = rf_log_refuse_line(log, object ? "it is an array" : error.text);
         json_decref(object);
         return status;
     }
-    const rf_status status = take(context, line->number, object);
+    const rf_status status = take(context, log->lines, object);
     json_decref(object);
-    if (status == RF_BAD_INPUT) rf_set_error("%s, line %d: %s", log->path.text, line->number, rf_last_error());
+    if (status == RF_BAD_INPUT && !log->foreign)
+        rf_set_error("%s, line %d: %s", log->path.text, log->lines, rf_last_error());
     return status;
 }
 
 rf_status rf_log_reopen(rf_log *log, const rf_log_format *format, const char *path) {
-    log->format = format;
+    *log = (rf_log){.format = format};
     RF_TRY(rf_path_format(&log->path, "%s", path));
     RF_TRY(rf_check_output(path));
     log->stream = fopen(path, "a+be");

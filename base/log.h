@@ -21,11 +21,16 @@ typedef struct {
     const rf_log_format *format;
     FILE *stream;
     rf_path path;
+    int lines;    /* read so far */
+    bool foreign; /* the last of them is a stranger's */
 } rf_log;
 
 /* Creates the file if need be, locks it, and hands each line to `take`, whose refusal it prefixes with the file and the
  * line. A torn last line goes. Anything else that is no JSON object stays, and the file is refused. */
 rf_status rf_log_open(rf_log *log, const rf_log_format *format, const char *path, rf_take_object *take, void *context);
+
+/* For `take`: refuses the line in hand as none of ringfill's. fault: a phrase. */
+rf_status rf_log_refuse_line(rf_log *log, const char *fault);
 
 /* Opens and locks, without reading it again, a log that this job has read before. */
 rf_status rf_log_reopen(rf_log *log, const rf_log_format *format, const char *path);

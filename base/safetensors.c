@@ -3,11 +3,11 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/fetched.h"
 #include "base/json.h"
+#include "base/mapping.h"
 #include "base/sizes.h"
 #include "base/text.h"
 
@@ -38,8 +38,7 @@ typedef struct {
 
 struct rf_safetensors {
     rf_path path;
-    char *map;
-    int64_t bytes;
+    rf_mapping map;
     const char *data;
     json_t *header, *metadata;
     extent *extents;
@@ -65,11 +64,7 @@ static int bits_of(const char *type) {
 static rf_status map_file(rf_safetensors *file, int descriptor, size_t bytes) {
     const char *path = file->path.text;
     if (bytes < LENGTH_BYTES) return rf_refuse("%s is cut short at %zu bytes. Fetch or make it again.", path, bytes);
-    char *map = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (map == MAP_FAILED) return rf_fail("cannot map %s: %s.", path, strerror(errno));
-    file->map = map;
-    file->bytes = (int64_t)bytes;
-    return RF_OK;
+    return rf_mapping_open(&file->map, path, descriptor, bytes);
 }
 
 static rf_status take_metadata(rf_safetensors *file) {
@@ -88,17 +83,17 @@ static rf_status take_metadata(rf_safetensors *file) {
 static rf_status parse_header(rf_safetensors *file) {
     const char *path = file->path.text;
     uint64_t length = 0;
-    memcpy(&length, file->map, LENGTH_BYTES);
+    memcpy(&length, file->map.data, LENGTH_BYTES);
     if (length > LONGEST_HEADER)
         return rf_refuse("%s is not a safetensors file: it claims a header of %s.", path, rf_byte_size(length).text);
-    if ((int64_t)length > file->bytes - LENGTH_BYTES)
+    if ((int64_t)length > (int64_t)file->map.bytes - LENGTH_BYTES)
         return rf_refuse("%s is cut short inside its header. Fetch or make it again.", path);
-    file->data = file->map + LENGTH_BYTES + length;
+    file->data = file->map.data + LENGTH_BYTES + length;
     if (length == 0) return rf_refuse("%s has no header, as if its download never ended. Fetch it again.", path);
 
     json_error_t error;
     errno = 0;
-    file->header = json_loadb(file->map + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
+    file->header = json_loadb(file->map.data + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &error);
     if (!file->header && errno == ENOMEM) return rf_fail("out of host memory while reading %s.", path);
     if (!json_is_object(file->header))
         return rf_refuse("%s is not a safetensors file: its header is not a JSON object (%s).", path,
@@ -157,7 +152,7 @@ static rf_status check_extents(rf_safetensors *file) {
                              next->begin < covered ? "overlaps another tensor" : "follows a gap");
         covered = next->end;
     }
-    const int64_t present = file->map + file->bytes - file->data;
+    const int64_t present = file->map.data + file->map.bytes - file->data;
     if (covered > present)
         return rf_refuse("%s is cut short: it lacks its last %s bytes. Fetch or make it again.", path,
                          rf_grouped(covered - present).text);
@@ -190,12 +185,14 @@ rf_status rf_safetensors_open(const char *path, rf_safetensors **file) {
 
 void rf_safetensors_close(rf_safetensors *file) {
     if (!file) return;
-    if (file->map) munmap(file->map, (size_t)file->bytes);
+    rf_mapping_close(&file->map);
     json_decref(file->header);
     json_decref(file->metadata);
     free(file->extents);
     free(file);
 }
+
+rf_status rf_safetensors_unchanged(const rf_safetensors *file) { return rf_mapping_check(&file->map); }
 
 rf_status rf_safetensors_get(const rf_safetensors *file, const char *name, rf_stored_tensor *tensor) {
     const char *path = file->path.text;

@@ -56,10 +56,41 @@ int rf_start_within(const char *text, int most) {
     return length;
 }
 
+bool rf_is_control(int32_t code) {
+    const bool turns_text = code == 0x061C || code == 0x200E || code == 0x200F || (code >= 0x202A && code <= 0x202E) ||
+                            (code >= 0x2066 && code <= 0x2069);
+    return code < ' ' || (code >= 0x7F && code <= 0x9F) || code == 0x2028 || code == 0x2029 || turns_text;
+}
+
+/* By hand, since the Python package builds this file without utf8proc. */
+int rf_next_character(const char *text, int32_t *code) {
+    const uint8_t *bytes = (const uint8_t *)text;
+    *code = bytes[0] < 0x80 ? bytes[0] : -1;
+    if (bytes[0] < 0xC2 || bytes[0] > 0xF4) return 1;
+
+    const int length = 2 + (bytes[0] >= 0xE0) + (bytes[0] >= 0xF0);
+    int32_t value = bytes[0] & (0x7F >> length);
+    for (int i = 1; i < length; i++) {
+        if ((bytes[i] & 0xC0) != 0x80) return 1;
+        value = value << 6 | (bytes[i] & 0x3F);
+    }
+    *code = value;
+    return length;
+}
+
 void rf_one_line(const char *text, char *line, size_t room) {
-    const int length = rf_start_within(text, (int)room - 1);
-    for (int i = 0; i < length; i++) line[i] = (char)((uint8_t)text[i] < ' ' || text[i] == 0x7F ? '?' : text[i]);
-    line[length] = '\0';
+    size_t used = 0;
+    while (*text) {
+        int32_t code = 0;
+        const int length = rf_next_character(text, &code);
+        const bool hidden = rf_is_control(code);
+        const size_t bytes = hidden ? 1 : (size_t)length;
+        if (used + bytes >= room) break;
+        memmove(line + used, hidden ? "?" : text, bytes);
+        used += bytes;
+        text += length;
+    }
+    line[used] = '\0';
 }
 
 rf_label rf_grouped(int64_t count) {

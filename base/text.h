@@ -27,7 +27,13 @@ bool rf_next_item(const char **list, rf_item *item);
 /* The length of the text, or of its longest start within `most` bytes that cuts no UTF-8 character. For "%.*s". */
 int rf_start_within(const char *text, int most);
 
-/* Copies what fits, with ? for each control character, so that it keeps to one line and gives a terminal no orders. */
+/* Reads the character that starts a text, and returns its bytes. A byte that is not UTF-8 gives -1, and 1. */
+int rf_next_character(const char *text, int32_t *code);
+
+/* Whether a terminal may act on it: C0 and C1 controls, line separators, what turns the direction of text, and -1. */
+bool rf_is_control(int32_t code);
+
+/* Copies what fits, with ? for each such character, so that it keeps to one line and gives a terminal no orders. */
 void rf_one_line(const char *text, char *line, size_t room);
 
 /* Returned by value, so that `rf_grouped(n).text` can be an argument of printf. */

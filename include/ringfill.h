@@ -26,7 +26,7 @@ const char *rf_version(void);
 /* ---- The engine: a model on a device on every rank ---- */
 
 typedef struct {
-    void (*note)(const char *message, void *user);               /* on rank 0: something that the user should know */
+    void (*note)(const char *message, void *user); /* on rank 0: a warning; by default to standard error */
     void (*progress)(const char *task, double done, void *user); /* on rank 0: `done` rises from 0 to 1 */
     /* On any rank and thread. It must end the job. The default prints the message and calls MPI_Abort. */
     void (*failure)(const char *message, void *user);
@@ -92,7 +92,7 @@ rf_status rf_tokenize(const rf_options *options, const rf_input *input, const rf
 
 typedef struct {
     rf_input input;
-    const rf_input *batch; /* in place of `input` */
+    const rf_input *batch; /* in place of `input`, which must then be zero */
     int batch_count;
     rf_truncation truncation;
     const char *attention, *calibration, *grouping;
@@ -146,9 +146,10 @@ typedef struct {
     const rf_request_result *requests;
     const rf_rank_result *ranks;
     int64_t cached_tokens;
-    double generate_seconds; /* the slowest rank's */
-    int task_count;          /* the prefills into which the requests were packed */
-    double select_seconds;   /* the slowest rank's: the part of its prefill that chose tiles, layers and blocks */
+    double generate_seconds;      /* the slowest rank's */
+    int task_count;               /* the prefills into which the requests were packed */
+    double select_seconds;        /* the slowest rank's: the part of its prefill that chose tiles, layers and blocks */
+    const char *cached_attention; /* the method that made the keys and values of `kv_in`; NULL without it */
 } rf_result;
 
 /* Every rank gets the result, and frees it. */

@@ -12,6 +12,19 @@
 
 const char *rf_version(void) { return RINGFILL_VERSION; }
 
+static void print_message(const char *message, void *user) {
+    (void)user;
+    char line[RF_MESSAGE_BYTES + 128];
+    rf_one_line(message, line, sizeof line);
+    fprintf(stderr, "ringfill: %s\n", line);
+}
+
+rf_callbacks rf_default_callbacks(rf_callbacks callbacks) {
+    if (!callbacks.note) callbacks.note = print_message;
+    if (!callbacks.failure) callbacks.failure = print_message;
+    return callbacks;
+}
+
 void rf_engine_note(const rf_engine *engine, const char *format, ...) {
     if (engine->world.rank != 0 || !engine->callbacks.note) return;
     char message[RF_MESSAGE_BYTES];
@@ -37,10 +50,7 @@ static void end_job(const char *cause, void *context) {
     snprintf(message, sizeof message, "rank %d on %s ends the job: %s", world->rank,
              world->members ? world->members[world->rank].host : "its host", cause);
     rf_draft_abandon();
-    if (engine->callbacks.failure)
-        engine->callbacks.failure(message, engine->callbacks.user);
-    else
-        fprintf(stderr, "ringfill: %s\n", message);
+    engine->callbacks.failure(message, engine->callbacks.user);
     MPI_Abort(MPI_COMM_WORLD, RF_FAILED);
 }
 
@@ -113,7 +123,7 @@ typedef rf_status set_up_steps(rf_engine *engine, MPI_Comm comm, const rf_option
 static rf_status open_with(set_up_steps *steps, MPI_Comm comm, const rf_options *options, rf_engine **engine) {
     const double start = rf_now();
     RF_TRY(RF_NEW(*engine, 1));
-    (*engine)->callbacks = options->callbacks;
+    (*engine)->callbacks = rf_default_callbacks(options->callbacks);
     const rf_status status = rf_engine_conclude(*engine, steps(*engine, comm, options));
     (*engine)->load_seconds = rf_now() - start;
     if (status != RF_OK) {
@@ -160,10 +170,15 @@ rf_status rf_engine_load(rf_engine *engine) {
     return status;
 }
 
+rf_status rf_engine_weights_unchanged(const rf_engine *engine) {
+    return engine->device->on_host ? rf_checkpoint_unchanged(engine->model) : RF_OK; /* a GPU has its own copy */
+}
+
 rf_status rf_engine_hash_weights(rf_engine *engine) {
     if (engine->model->weights_hash.text[0]) return RF_OK;
     const double start = rf_now();
     uint64_t hash = rf_checkpoint_hash(engine->model, engine->world.rank, engine->world.size);
+    RF_TRY(rf_agree(&engine->world, rf_checkpoint_unchanged(engine->model)));
     RF_TRY(rf_all_sum(&engine->world, &hash, 1, MPI_UINT64_T));
     engine->model->weights_hash = rf_hex(hash);
     engine->load_seconds += rf_now() - start;

@@ -41,11 +41,17 @@ static inline int rf_engine_seat(const rf_engine *engine) {
     return seat;
 }
 
+/* With the defaults in place of NULL: notes go to standard error. */
+rf_callbacks rf_default_callbacks(rf_callbacks callbacks);
+
 /* Tells the user something, on rank 0. */
 void rf_engine_note(const rf_engine *engine, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* The last thing that every public call does. If the ranks are out of step it ends the job, and does not return. */
 rf_status rf_engine_conclude(rf_engine *engine, rf_status status);
+
+/* Fails if the weights that this rank computes with may have changed. Call it before a result is kept. */
+rf_status rf_engine_weights_unchanged(const rf_engine *engine);
 
 /* The rest is collective, and gives every rank the same status unless it breaks the world. */
 

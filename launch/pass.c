@@ -96,9 +96,10 @@ rf_status rf_pass_open(rf_engine *engine, const rf_prompt *prompt, const rf_spar
     return rf_agree(&engine->world, rf_pass_seat(engine, &(rf_task){.seats = engine->seats}, sparsity, outputs, pass));
 }
 
-void rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer) {
+rf_status rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer) {
     rf_engine_conclude(engine, rf_barrier(&engine->world));
     rf_pass_forward(engine, pass, observer);
+    return rf_agree(&engine->world, rf_engine_weights_unchanged(engine));
 }
 
 void rf_report_progress(const rf_engine *engine, const char *task, double done) {

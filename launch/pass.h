@@ -43,7 +43,7 @@ rf_status rf_pass_open(rf_engine *engine, const rf_prompt *prompt, const rf_spar
                        rf_pass *pass);
 
 /* Collective. A failure ends the job. */
-void rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer);
+rf_status rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer);
 
 /* Passes progress on to the engine's callback, from rank 0. */
 void rf_report_progress(const rf_engine *engine, const char *task, double done);

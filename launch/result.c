@@ -50,6 +50,7 @@ void rf_result_free(rf_result *result) {
     owned_result *owned = (owned_result *)result;
     if (!owned) return;
     for (int i = 0; i < result->request_count; i++) rf_reply_free(&owned->replies[i]);
+    free((void *)result->cached_attention);
     free(owned->replies);
     free(owned->accounts);
     free(owned->ranks);

@@ -2,8 +2,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "launch/prompt.h"
-#include "model/checkpoint.h"
+#include "launch/engine.h"
 #include "model/hub.h"
 
 /* A folder that holds only a tokenizer will do, unless the prompt is cut to fit the model. */
@@ -24,8 +23,9 @@ rf_status rf_tokenize(const rf_options *options, const rf_input *input, const rf
     rf_checkpoint *model = NULL;
     RF_TRY(find_model(options, truncation, &folder, &model));
 
-    rf_reader reader = {
-        .folder = folder.text, .config = model ? &model->config : NULL, .callbacks = options->callbacks};
+    rf_reader reader = {.folder = folder.text,
+                        .config = model ? &model->config : NULL,
+                        .callbacks = rf_default_callbacks(options->callbacks)};
     rf_prompt prompt = {0};
     const double start = rf_now();
     const rf_status status = rf_read_prompt(&reader, input, truncation, &prompt);

@@ -178,6 +178,11 @@ void rf_checkpoint_read(const rf_checkpoint *checkpoint, int part, int64_t first
     rf_convert(to, dtype, from, tensor->dtype, (size_t)count);
 }
 
+rf_status rf_checkpoint_unchanged(const rf_checkpoint *checkpoint) {
+    for (int i = 0; i < checkpoint->shards.count; i++) RF_TRY(rf_safetensors_unchanged(checkpoint->shards.files[i]));
+    return RF_OK;
+}
+
 enum { PIECE = 1 << 14 }; /* weights that are hashed together */
 
 /* As bf16 where that is exact, so that the usual checkpoint is hashed as it lies. Otherwise as fp32. */

@@ -36,6 +36,9 @@ rf_status rf_config_open(const char *name, const char *rope_scaling, rf_path *fo
 void rf_checkpoint_read(const rf_checkpoint *checkpoint, int part, int64_t first, int64_t count, rf_dtype dtype,
                         void *to);
 
+/* Fails, naming the file, if the weights have been overwritten or cut short since they were opened. */
+rf_status rf_checkpoint_unchanged(const rf_checkpoint *checkpoint);
+
 /* One of `shares` shares of the hash of every weight, which is their sum. It depends on the values alone, and not on
  * the shards or the stored type. */
 uint64_t rf_checkpoint_hash(const rf_checkpoint *checkpoint, int share, int shares);

@@ -10,12 +10,6 @@
 
 #define RF_KV_FORMAT "ringfill-kv"
 
-/* What a file says of how it was made. */
-typedef struct {
-    const char *attention, *calibration_hash; /* the hash is empty where there was no calibration */
-    bool chat;                                /* it ends inside the user's turn of a chat */
-} rf_kv_origin;
-
 /* A file's checksum is the sum of those of its pieces, so ranks can share the work in any way. */
 uint64_t rf_kv_piece_checksum(const void *piece, size_t bytes, int tensor, int head, int position);
 
@@ -32,7 +26,8 @@ typedef struct {
     const char *path;
     const rf_config *config;
     rf_safetensors *file;
-    rf_kv_origin origin;
+    rf_provenance origin; /* its method and calibration are never NULL */
+    bool chat;            /* it ends inside the user's turn of a chat */
     int tokens;
     const void *ids; /* not aligned */
     rf_stored_tensor *tensors;
@@ -41,6 +36,9 @@ typedef struct {
 /* Refuses a file of another model, or whose header is damaged. Close it after a failure too. */
 rf_status rf_kv_open(const char *path, const rf_checkpoint *model, rf_kv_source *source);
 void rf_kv_close(rf_kv_source *source);
+
+/* That check of the model again, for when its weights have been hashed since. */
+rf_status rf_kv_check_model(const rf_kv_source *source, const rf_checkpoint *model);
 
 /* A hash of the ids and the stored checksum, which tells caches apart. */
 uint64_t rf_kv_identity(const rf_kv_source *source);
@@ -58,7 +56,8 @@ typedef struct {
     /* Set by the caller, on every rank. */
     const rf_checkpoint *model;
     const char *path;
-    rf_kv_origin origin;
+    rf_provenance origin;
+    bool chat;
     int tokens;
 
     /* Set by rf_kv_create on one rank, for the others to get. */
@@ -70,6 +69,7 @@ typedef struct {
     rf_draft draft; /* on that rank */
     FILE *stream;
     uint64_t checksum; /* of what this rank wrote */
+    bool finite;       /* all of that */
 } rf_kv_target;
 
 /* On one rank: makes the draft at its whole size, so that a full disk shows before the work. */

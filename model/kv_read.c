@@ -20,6 +20,11 @@ static const char *note(const rf_kv_source *source, const char *key) {
     return value ? value : "";
 }
 
+rf_status rf_kv_check_model(const rf_kv_source *source, const rf_checkpoint *model) {
+    if (rf_provenance_check(source->path, source->origin, rf_checkpoint_provenance(model)) == RF_OK) return RF_OK;
+    return rf_refuse("%s Use the model that made it, or make it again with --kv-out.", rf_last_error());
+}
+
 static rf_status read_metadata(rf_kv_source *source, const rf_checkpoint *model) {
     const char *path = source->path;
     if (strcmp(note(source, "format"), RF_KV_FORMAT) != 0)
@@ -27,12 +32,12 @@ static rf_status read_metadata(rf_kv_source *source, const rf_checkpoint *model)
     if (strcmp(note(source, "version"), "1") != 0)
         return rf_refuse("%s has version '%s', but this ringfill reads only KV caches of version 1.", path,
                          note(source, "version"));
-    if (strcmp(note(source, "model_fingerprint"), rf_hex(model->fingerprint).text) != 0)
-        return rf_refuse("%s is the cache of another model or RoPE scaling (fingerprint '%s', not %s).", path,
-                         note(source, "model_fingerprint"), rf_hex(model->fingerprint).text);
-    source->origin = (rf_kv_origin){note(source, "attention"), note(source, "calibration_hash"),
-                                    strcmp(note(source, "chat"), "open") == 0};
-    return RF_OK;
+    source->origin = rf_safetensors_provenance(source->file);
+    source->origin.attention = note(source, "attention");
+    source->origin.calibration_hash = note(source, "calibration_hash");
+    source->chat = strcmp(note(source, "chat"), "open") == 0;
+    if (!source->origin.fingerprint) return rf_refuse("%s is damaged: it has no model_fingerprint.", path);
+    return rf_kv_check_model(source, model);
 }
 
 rf_status rf_kv_open(const char *path, const rf_checkpoint *model, rf_kv_source *source) {
@@ -84,6 +89,7 @@ uint64_t rf_kv_checksum(const rf_kv_source *source, int part, int parts) {
     const int heads = source->config->kv_heads;
     if (!note(source, "checksum")[0]) return 0;
     uint64_t sum = part == 0 ? XXH3_64bits(source->ids, (size_t)source->tokens * sizeof(int32_t)) : 0;
+#pragma omp parallel for reduction(+ : sum)
     for (int run = part; run < 2 * source->config->layers * heads; run += parts) {
         const int tensor = run / heads, head = run % heads;
         for (int position = 0; position < source->tokens; position += RF_BLOCK_ROWS) {

@@ -31,19 +31,13 @@ static rf_status put_header(rf_kv_target *target, uint64_t checksum) {
         tensors[1 + i] = (rf_stored_tensor){
             names[i].text, target->model->dtype, 4, {1, config->kv_heads, target->tokens, config->head_dim}, NULL};
     }
-    const rf_label fingerprint = rf_hex(target->model->fingerprint), sum = rf_hex(checksum);
-    const char *const metadata[][2] = {
-        {"format", RF_KV_FORMAT},
-        {"version", "1"},
-        {"model_fingerprint", fingerprint.text},
-        {"attention", target->origin.attention},
-        {"calibration_hash", target->origin.calibration_hash},
-        {"chat", target->origin.chat ? "open" : "none"},
-        {"checksum", sum.text},
-        {NULL},
-    };
-    rewind(target->draft.stream);
-    return rf_safetensors_begin(&target->draft, tensors, 1 + 2 * config->layers, (const char *const *)metadata);
+    const rf_label sum = rf_hex(checksum);
+    const char *chat = target->chat ? "open" : "none";
+    const char *const metadata[] = {
+        "format", RF_KV_FORMAT, "version", "1", "chat", chat, "checksum", sum.text, RF_PROVENANCE_PAIRS(target->origin),
+        NULL};
+    if (fseeko(target->draft.stream, 0, SEEK_SET) != 0) return cannot_write(target, errno);
+    return rf_safetensors_begin(&target->draft, tensors, 1 + 2 * config->layers, metadata);
 }
 
 rf_status rf_kv_create(rf_kv_target *target, const int32_t *ids) {
@@ -65,7 +59,8 @@ rf_status rf_kv_create(rf_kv_target *target, const int32_t *ids) {
 }
 
 rf_status rf_kv_join(rf_kv_target *target) {
-    target->stream = fopen(target->place.path.text, "r+b");
+    target->finite = true;
+    target->stream = fopen(target->place.path.text, "r+be");
     if (target->stream && setvbuf(target->stream, NULL, _IONBF, 0) == 0) return RF_OK;
     return rf_refuse("cannot write %s: %s. It must be on a file system that all ranks share.", target->path,
                      strerror(errno));
@@ -88,6 +83,7 @@ static rf_status write_block(rf_kv_target *target, int layer, rf_block block, rf
             rf_convert((char *)piece + row * head_bytes(target), target->model->dtype,
                        rows + (size_t)((block.row + row) * 2 * heads + column) * dim * rf_dtype_bytes(dtype), dtype,
                        dim);
+        target->finite &= rf_all_finite(piece, target->model->dtype, (size_t)block.rows * dim);
         target->checksum += rf_kv_piece_checksum(piece, bytes, tensor, head, block.position);
         if (fseeko(target->stream, offset_of(target, tensor, head, block.position), SEEK_SET) != 0 ||
             fwrite(piece, bytes, 1, target->stream) != 1)

@@ -59,9 +59,31 @@ static rf_status open_index(const char *model, const char *folder, rf_shards *sh
     return status;
 }
 
+/* Saving in shards leaves an older single file, which transformers would go on reading. Saving as one file leaves the
+ * index but none of its shards, and that is no fault. */
+static rf_status refuse_two_saves(const char *folder) {
+    rf_path path;
+    json_t *index = NULL, *value = NULL;
+    const char *tensor = NULL;
+    RF_TRY(rf_path_format(&path, "%s/" INDEX, folder));
+    RF_TRY(rf_json_load(path.text, &index));
+    rf_status status = RF_OK;
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, value) {
+        const char *file = rf_json_word(value);
+        if (status == RF_OK && file && strcmp(file, SINGLE) != 0 && rf_folder_has(folder, file))
+            status = rf_refuse(
+                "%s has both " SINGLE " and " INDEX
+                ", which names other shards, such as %s. They come from different saves: remove the older one.",
+                folder, file);
+    }
+    json_decref(index);
+    return status;
+}
+
 rf_status rf_shards_open(const char *model, const char *folder, rf_shards *shards) {
     *shards = (rf_shards){.untaken = json_object()};
     if (rf_folder_has(folder, SINGLE)) {
+        if (rf_folder_has(folder, INDEX)) RF_TRY(refuse_two_saves(folder));
         RF_TRY(RF_NEW(shards->files, 1));
         return add_file(model, folder, SINGLE, shards);
     }

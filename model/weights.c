@@ -35,12 +35,6 @@ size_t rf_weights_gpu_bytes(const rf_config *config, rf_dtype dtype) {
     return lay_out(config, dtype, NULL, NULL, NULL);
 }
 
-static bool all_finite_fp16(const uint16_t *values, int64_t count) {
-    int infinite = 0;
-    for (int64_t i = 0; i < count; i++) infinite |= (values[i] & 0x7c00) == 0x7c00;
-    return !infinite;
-}
-
 static rf_status convert(const rf_checkpoint *checkpoint, int part, int64_t first, int64_t count, rf_dtype dtype,
                          char *to) {
     bool fits = true;
@@ -49,7 +43,7 @@ static rf_status convert(const rf_checkpoint *checkpoint, int part, int64_t firs
         void *slice = to + (size_t)done * rf_dtype_bytes(dtype);
         const int64_t length = rf_min(SLICE, count - done);
         rf_checkpoint_read(checkpoint, part, first + done, length, dtype, slice);
-        if (dtype == RF_F16) fits = fits && all_finite_fp16(slice, length);
+        if (dtype == RF_F16) fits = fits && rf_all_finite(slice, RF_F16, (size_t)length);
     }
     if (fits) return RF_OK;
     return rf_refuse("the weight %s holds a value outside fp16's range of 65,504. Run with --dtype bf16.",
@@ -121,6 +115,7 @@ rf_status rf_weights_load(const rf_checkpoint *checkpoint, rf_device *device, rf
     const rf_status status = load_parts(&load, weights);
     rf_device_free(device, &load.staging);
     free(load.parts);
+    RF_TRY(rf_checkpoint_unchanged(checkpoint));
     return status;
 }
 

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -85,11 +86,48 @@ void rf_console_progress(const char *task, double done, void *user) {
     }
 }
 
+static void print_without(const char *text, bool (*hidden)(int32_t code)) {
+    while (*text) {
+        int32_t code = 0;
+        const int length = rf_next_character(text, &code);
+        if (hidden(code))
+            putchar('?');
+        else
+            fwrite(text, 1, (size_t)length, stdout);
+        text += length;
+    }
+}
+
+void rf_console_name(const char *text) { print_without(text, rf_is_control); }
+
+static bool gives_orders(int32_t code) {
+    return rf_is_control(code) && code <= 0x9F && code != '\n' && code != '\r' && code != '\t';
+}
+
+void rf_console_answer(const char *piece, void *user) {
+    (void)user;
+    if (isatty(STDOUT_FILENO))
+        print_without(piece, gives_orders);
+    else
+        fputs(piece, stdout);
+    fflush(stdout);
+}
+
 rf_status rf_console_json(json_t *object) {
-    if (!object) return rf_fail("cannot build the JSON result.");
-    json_dumpf(object, stdout, JSON_REAL_PRECISION(10));
-    putchar('\n');
+    char *text = json_dumps(object, JSON_REAL_PRECISION(10));
     json_decref(object);
+    if (!text) return rf_fail("cannot build the JSON result.");
+    for (const char *next = text; *next;) {
+        int32_t code = 0;
+        const int length = rf_next_character(next, &code);
+        if (rf_is_control(code))
+            printf("\\u%04X", (unsigned)code);
+        else
+            fwrite(next, 1, (size_t)length, stdout);
+        next += length;
+    }
+    putchar('\n');
+    free(text);
     return RF_OK;
 }
 

@@ -18,7 +18,14 @@ void rf_console_say(const char *message, void *user);
 /* A bar with the time left on a terminal; elsewhere a line now and then. */
 void rf_console_progress(const char *task, double done, void *user);
 
-/* Prints an object on one line, and releases it. NULL stands for one that could not be built. */
+/* Prints a name that a user or a file gave, with ? for each control character. */
+void rf_console_name(const char *text);
+
+/* Prints a piece of an answer at once. A terminal gets ? for each character that would give it an order. */
+void rf_console_answer(const char *piece, void *user);
+
+/* Prints an object on one line, with its control characters escaped, and releases it. NULL stands for one that could
+ * not be built. */
 rf_status rf_console_json(json_t *object);
 
 /* null for NaN and infinity, which JSON lacks. */

@@ -6,6 +6,7 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
+#include "launch/run/run.h"
 
 static json_t *request_json(const rf_request_result *request) {
     char *line = rf_request_json(request);
@@ -43,6 +44,8 @@ static rf_status print_json(const rf_result *r) {
                         json_pack("{sf sf sf sf}", "load", r->load_seconds, "prefill", r->prefill_seconds, "select",
                                   r->select_seconds, "generate", r->generate_seconds));
     json_object_set_new(object, "cached_tokens", json_integer(r->cached_tokens));
+    json_object_set_new(object, "cached_attention",
+                        r->cached_attention ? json_string(r->cached_attention) : json_null());
     json_object_set_new(object, "tasks", json_integer(r->task_count));
     json_object_set_new(object, "tokens_per_second", rf_json_number((double)r->tokens / r->prefill_seconds));
     json_object_set_new(object, "tiles",
@@ -56,7 +59,9 @@ static rf_status print_json(const rf_result *r) {
 /* As JSON, so that a space or a line end can be seen. */
 static void print_quoted(const char *text) {
     json_t *string = json_string(text);
-    if (string) json_dumpf(string, stdout, JSON_ENCODE_ANY);
+    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
+    if (quoted) rf_console_name(quoted);
+    free(quoted);
     json_decref(string);
 }
 
@@ -114,7 +119,11 @@ static void print_work(const rf_result *r) {
     printf("attention    %s: of %s causal tiles, %.1f%% scored and %.1f%% kept\n", r->attention,
            rf_grouped((int64_t)r->tiles_causal).text, 100 * (double)r->tiles_scored / (double)r->tiles_causal,
            100 * (double)r->tiles_kept / (double)r->tiles_causal);
-    if (r->calibration) printf("calibration  %s (%s)\n", r->calibration, r->calibration_hash);
+    if (r->calibration) {
+        printf("calibration  ");
+        rf_console_name(r->calibration);
+        printf(" (%s)\n", r->calibration_hash);
+    }
     printf("prefill      %.2f s, %s tokens/s, after %.2f s of loading\n", r->prefill_seconds,
            rf_grouped(llround((double)r->tokens / r->prefill_seconds)).text, r->load_seconds);
     if (r->select_seconds > 0) printf("selection    %.3f s of that\n", r->select_seconds);
@@ -137,6 +146,11 @@ static rf_status print_text(const rf_result *r, bool batch) {
     if (r->cached_tokens > 0) printf(", after %s cached", rf_grouped(r->cached_tokens).text);
     if (surviving_tokens(r) < r->tokens) printf("; %s reached the last layer", rf_grouped(surviving_tokens(r)).text);
     putchar('\n');
+    if (r->cached_attention) {
+        printf("cached with  ");
+        rf_console_name(r->cached_attention);
+        putchar('\n');
+    }
     if (r->task_count > 0) print_work(r);
     if (batch)
         print_requests(r);
@@ -146,10 +160,27 @@ static rf_status print_text(const rf_result *r, bool batch) {
     return RF_OK;
 }
 
-static void stream_answer(const char *piece, void *user) {
-    (void)user;
-    fputs(piece, stdout);
-    fflush(stdout);
+/* On a host that may have none of the job's GPUs. */
+static rf_status check_job(const rf_job_flags *flags, const rf_run_options *job) {
+    const rf_options options = {.model = flags->options.model,
+                                .rope_scaling = flags->options.rope_scaling,
+                                .device = "cpu",
+                                .threads = 1,
+                                .layout = flags->options.layout,
+                                .callbacks = flags->options.callbacks};
+    rf_engine *engine = NULL;
+    int requests = 0;
+    int64_t tokens = 0;
+    RF_TRY(rf_open(MPI_COMM_WORLD, &options, &engine));
+    const rf_status status = rf_run_check(engine, job, &requests, &tokens);
+    rf_close(engine);
+    if (status != RF_OK || !rf_process_speaks()) return status;
+    if (flags->json)
+        return rf_console_json(
+            json_pack("{si si sI}", "schema", 1, "requests", requests, "tokens", (json_int_t)tokens));
+    printf("the job is in order: %s request%s, %s tokens\n", rf_grouped(requests).text, requests > 1 ? "s" : "",
+           rf_grouped(tokens).text);
+    return RF_OK;
 }
 
 static volatile sig_atomic_t stop;
@@ -163,6 +194,7 @@ rf_status rf_run_command(int argc, char **argv) {
     rf_job_flags flags;
     rf_job_flags_init(&flags);
     rf_run_options job = {.stop = &stop};
+    bool dry_run = false;
     const rf_flag own[] = {
         {"--attention", "SPEC", rf_set_text, &job.attention,
          "dense (the default), tuned, or methods joined by +: window, fft, xattn; bsfa, blasst; flux"},
@@ -175,6 +207,8 @@ rf_status rf_run_command(int argc, char **argv) {
         {"--results-out", "FILE", rf_set_text, &job.results_out, "add a line of JSON as each request ends"},
         {"--resume", NULL, rf_set_switch, &job.resume, "do only the requests that --results-out lacks"},
         {"--grouping", "NAME", rf_set_text, &job.grouping, "a batch's rings: flexible, one-ring or per-rank"},
+        {"--dry-run", NULL, rf_set_switch, &dry_run,
+         "check the flags, inputs and outputs on this host's CPU, and stop"},
         rf_trace_flag(&job.trace_out),
         {0},
     };
@@ -187,7 +221,10 @@ rf_status rf_run_command(int argc, char **argv) {
     RF_TRY(rf_process_agree(usage.command, status == RF_OK ? rf_require_one_input(&flags) : status));
     job.input = flags.inputs[0];
     job.truncation = flags.truncation;
-    if (!flags.json) flags.options.callbacks.text = stream_answer;
+    if (dry_run) return check_job(&flags, &job);
+    if (!flags.json) flags.options.callbacks.text = rf_console_answer;
+    if (!job.kv_out && !job.logits_out && !job.results_out && !job.trace_out)
+        signal(SIGPIPE, SIG_DFL); /* none to save */
 
     rf_engine *engine = NULL;
     rf_result *result = NULL;

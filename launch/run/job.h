@@ -2,6 +2,7 @@
 #ifndef RF_LAUNCH_RUN_JOB_H
 #define RF_LAUNCH_RUN_JOB_H
 
+#include "base/log.h"
 #include "dist/mail.h"
 #include "launch/result.h"
 #include "model/decode.h"
@@ -10,11 +11,14 @@ typedef struct {
     rf_engine *engine;
     const rf_run_options *options;
     bool batch;
+    bool dry; /* it is only checked */
 
     rf_kv_source cache; /* its file is NULL without --kv-in */
     rf_prompts prompts;
     rf_method_setup method;
+    rf_sparsity_name attention; /* of that method */
     rf_generation generation;
+    rf_grouping grouping;
     rf_power *powers;
     rf_agenda agenda;
 
@@ -24,12 +28,19 @@ typedef struct {
 
     /* On rank 0, where a request is done once its reply has an id. */
     rf_result *result;
-    FILE *journal;
+    rf_guard guard;
+    rf_log journal;
+    json_t *earlier; /* from each request's id to its last line in the journal, or null */
     struct {
         int first, whole; /* tokens: where its text is spelled from, and where a character last ended */
         size_t bytes;     /* of that text, shown so far */
     } streamed;           /* of a lone request */
 } rf_run_job;
+
+/* ---- run.c ---- */
+
+/* The weights, RoPE, method and calibration that a request runs with. */
+rf_provenance rf_request_provenance(const rf_run_job *job, int request);
 
 /* ---- tasks.c ---- */
 
@@ -50,14 +61,23 @@ rf_status rf_answers_spell(rf_run_job *job, int request);
 
 /* ---- caches.c ---- */
 
-/* Collective. Opens --kv-in on every rank, and checks all of it. */
+/* Collective. Opens --kv-in on every rank, and checks its header. */
 rf_status rf_cache_open(rf_run_job *job);
 
-/* Where --kv-out puts a request's cache. */
-rf_status rf_cache_path(const rf_run_job *job, int request, rf_path *path);
+/* Collective, once the weights are hashed. Checks the rest of it. */
+rf_status rf_cache_verify(rf_run_job *job);
 
-/* On rank 0. Refuses a --kv-out that cannot be written, and makes a batch's folder. */
-rf_status rf_caches_check(const rf_run_job *job);
+/* On rank 0. Tells the guard of --kv-in and of each request's --kv-out, and makes a batch's folder. */
+rf_status rf_caches_guard(const rf_run_job *job, rf_guard *guard);
+
+/* Collective. Clears done[] for the requests whose cache is not in --kv-out, whole, and their own. */
+rf_status rf_caches_confirm(const rf_run_job *job, bool *done);
+
+/* What the cache of a request is to say of itself: the methods and calibrations of --kv-in, then its own. */
+typedef struct {
+    rf_path path;
+    char *attention, *calibration_hash;
+} rf_cache_label;
 
 /* The files that a pass writes, one for each sequence. After an error this rank writes no more, and keeps the message.
  */
@@ -65,8 +85,7 @@ typedef struct {
     const rf_pass *pass;
     int count;
     rf_kv_target *targets;
-    rf_path *paths;
-    rf_sparsity_name attention;
+    rf_cache_label *labels;
     char *rows; /* a layer's, on the host */
     rf_status status;
     char message[RF_MESSAGE_BYTES];
@@ -80,9 +99,19 @@ void rf_saving_close(rf_saving *saving);
 
 /* ---- journal.c: --results-out, on rank 0 ---- */
 
-/* With --resume, it also fills in the replies that the file holds. */
+/* Locks the file, and reads its lines for the job's requests into job->earlier. */
 rf_status rf_journal_open(rf_run_job *job);
-rf_status rf_journal_add(const rf_run_job *job, int request);
-rf_status rf_journal_sync(const rf_run_job *job);
+
+/* Refuses those lines without --resume, or if they are another job's. */
+rf_status rf_journal_check(const rf_run_job *job);
+
+bool rf_journal_holds(const rf_run_job *job, int request);
+
+/* Makes a request's reply from its line. */
+rf_status rf_journal_recall(rf_run_job *job, int request);
+
+rf_status rf_journal_add(rf_run_job *job, int request);
+rf_status rf_journal_sync(rf_run_job *job);
+void rf_journal_close(rf_run_job *job);
 
 #endif

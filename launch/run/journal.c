@@ -1,59 +1,48 @@
-/* --results-out: a line of JSON for each request. A line's `digest` stands for all that decides its result, so
- * --resume never takes the answer to another question. */
-#include <ctype.h>
-#include <errno.h>
-#include <fcntl.h>
+/* --results-out: a line of JSON for each request. A line's provenance and `digest` stand for all that decides its
+ * result, so --resume never takes the answer to another question. */
 #include <math.h>
 #include <string.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 #include "base/sizes.h"
 #include "launch/request.h"
 #include "launch/run/job.h"
 
+static const rf_log_format FORMAT = {.first_key = "id", .noun = "a result", .flag = "--results-out"};
+
 /* Users' files hold digests, so this recipe must never change. It leaves out the head of a chat's template, which may
  * hold today's date. */
 static rf_label digest_of(const rf_run_job *job, int request) {
     const rf_prompt *prompt = &job->prompts.at[request];
+    const rf_provenance made = rf_request_provenance(job, request);
     char settings[1024];
-    snprintf(settings, sizeof settings, "%s %s %s %s %d %d %d", rf_hex(job->engine->model->fingerprint).text,
-             rf_sparsity_describe(&job->method.sparsity).text, job->method.hash.text,
+    snprintf(settings, sizeof settings, "%s %s %s %s %d %d %d", made.fingerprint, made.attention, made.calibration_hash,
              job->cache.file ? rf_hex(rf_kv_identity(&job->cache)).text : "", prompt->generate, job->options->logprobs,
              prompt->chat);
     return rf_hex(XXH64(prompt->ids + prompt->lead, (size_t)(prompt->count - prompt->lead) * sizeof *prompt->ids,
                         XXH64(settings, strlen(settings), 0)));
 }
 
-static rf_status cannot_write(const rf_run_job *job) {
-    return rf_fail("cannot write %s: %s.", job->options->results_out, strerror(errno));
+static const json_t *line_of(const rf_run_job *job, int request) {
+    const json_t *line = json_object_get(job->earlier, job->prompts.at[request].id);
+    return json_is_object(line) ? line : NULL;
 }
 
-rf_status rf_journal_add(const rf_run_job *job, int request) {
-    if (!job->journal) return RF_OK;
-    json_t *object = rf_reply_json(&job->result->requests[request]);
-    json_object_set_new(object, "digest", json_string(digest_of(job, request).text));
-    char *line = json_dumps(object, JSON_REAL_PRECISION(10));
-    json_decref(object);
-    if (!line) return rf_fail("out of host memory for the results.");
+bool rf_journal_holds(const rf_run_job *job, int request) { return line_of(job, request) != NULL; }
 
-    const size_t bytes = strlen(line) + 1;
-    line[bytes - 1] = '\n';
-    const rf_status status = rf_append_lines(fileno(job->journal), job->options->results_out, line, bytes);
-    free(line);
-    return status;
+rf_status rf_journal_add(rf_run_job *job, int request) {
+    if (!job->journal.stream || line_of(job, request)) return RF_OK; /* done again only for its cache */
+    json_t *line = rf_reply_json(&job->result->requests[request]);
+    json_object_set_new(line, "digest", json_string(digest_of(job, request).text));
+    rf_provenance_put(rf_request_provenance(job, request), line);
+    if (job->cache.file) json_object_set_new(line, "cached_attention", json_string(job->cache.origin.attention));
+    return rf_log_add(&job->journal, line);
 }
 
-rf_status rf_journal_sync(const rf_run_job *job) {
-    return !job->journal || fdatasync(fileno(job->journal)) == 0 ? RF_OK : cannot_write(job);
-}
+rf_status rf_journal_sync(rf_run_job *job) { return job->journal.stream ? rf_log_sync(&job->journal) : RF_OK; }
 
-static bool lacks_its_cache(const rf_run_job *job, int request) {
-    rf_path path;
-    return job->options->kv_out && (rf_cache_path(job, request, &path) != RF_OK || access(path.text, F_OK) != 0);
-}
-
-static rf_status take_reply(rf_run_job *job, int request, const json_t *line) {
+rf_status rf_journal_recall(rf_run_job *job, int request) {
+    const json_t *line = line_of(job, request);
     const json_t *ids = json_object_get(line, "generated_ids"), *perplexity = json_object_get(line, "perplexity");
     const json_t *surviving = json_object_get(line, "surviving_tokens");
     rf_reply *reply = &rf_result_replies(job->result)[request];
@@ -71,18 +60,28 @@ static rf_status take_reply(rf_run_job *job, int request, const json_t *line) {
     return rf_answers_spell(job, request);
 }
 
-/* lines: by id, the file's last line for it. */
-static rf_status resume(rf_run_job *job, const json_t *lines) {
+static rf_status check_origin(const rf_run_job *job, int request, const json_t *line) {
+    const bool same_origin =
+        rf_provenance_check("It", rf_provenance_get(line), rf_request_provenance(job, request)) == RF_OK;
+    const char *digest = json_string_value(json_object_get(line, "digest"));
+    if (same_origin && strcmp(digest, digest_of(job, request).text) == 0) return RF_OK;
+    return rf_refuse(
+        "%s holds a result for request %s from another prompt, model or flags.%s%s Resume with the same ones, or name "
+        "a "
+        "new file.",
+        job->options->results_out, rf_shown_id(job->prompts.at[request].id).text, same_origin ? "" : " ",
+        same_origin ? "" : rf_last_error());
+}
+
+rf_status rf_journal_check(const rf_run_job *job) {
     for (int request = 0; request < job->prompts.count; request++) {
-        const char *id = job->prompts.at[request].id;
-        const json_t *line = json_object_get(lines, id);
+        const json_t *line = line_of(job, request);
         if (!line) continue;
-        if (strcmp(json_string_value(json_object_get(line, "digest")), digest_of(job, request).text) != 0)
+        if (!job->options->resume)
             return rf_refuse(
-                "%s holds a result for request %s from another prompt, model or flags. Resume with the same ones, or "
-                "name a new file.",
-                job->options->results_out, id);
-        if (!lacks_its_cache(job, request)) RF_TRY(take_reply(job, request, line));
+                "%s already holds a result for request %s. Add --resume to do only the rest, or name a new file.",
+                job->options->results_out, rf_shown_id(job->prompts.at[request].id).text);
+        RF_TRY(check_origin(job, request, line));
     }
     return RF_OK;
 }
@@ -101,72 +100,25 @@ static rf_status check_result(json_t *line) {
     return tokens ? RF_OK : rf_refuse("its next_token or generated_ids are not token ids");
 }
 
-/* Whether it is the start of one of our lines and nothing more, as a job that was killed may have left. */
-static bool is_torn(const char *text, const json_error_t *error) {
-    enum { CUT_CHARACTER = 3 }; /* bytes, before which the parser stops */
-    static const char opening[] = "{\"id\": ";
-    const size_t bytes = strlen(text);
-    return bytes > 0 && strncmp(text, opening, (size_t)rf_min((int64_t)bytes, sizeof opening - 1)) == 0 &&
-           json_error_code(error) != json_error_end_of_input_expected &&
-           (size_t)error->position + CUT_CHARACTER >= bytes;
-}
-
-static rf_status take_line(const rf_run_job *job, const char *text, json_t *lines, bool *torn) {
-    json_error_t error;
-    json_t *line = json_loads(text, 0, &error);
-    *torn = !line && is_torn(text, &error);
-    const rf_status status = line ? check_result(line) : rf_refuse("%s", error.text);
-    if (status == RF_OK && job->options->resume)
-        json_object_set(lines, json_string_value(json_object_get(line, "id")), line);
-    json_decref(line);
-    return status;
-}
-
-/* A host that crashed may have left zero bytes in place of the last lines. */
-static bool is_blank(const char *text, const char *end) {
-    while (text < end && (!*text || isspace((unsigned char)*text))) text++;
-    return text == end;
-}
-
-/* A torn last line goes. Anything else that is no result stays, and the file is refused. */
-static rf_status read_lines(rf_run_job *job, json_t *lines, char **text) {
-    const char *path = job->options->results_out;
-    size_t room = 0;
-    off_t start = 0;
-    ssize_t bytes = 0;
-    for (int number = 1; (bytes = getline(text, &room, job->journal)) > 0; number++, start += bytes) {
-        const char *line = *text + rf_byte_order_mark(*text, (size_t)bytes);
-        bool torn = false;
-        if (is_blank(line, *text + bytes) || take_line(job, line, lines, &torn) == RF_OK) continue;
-        if (torn && (*text)[bytes - 1] != '\n')
-            return ftruncate(fileno(job->journal), start) == 0 ? RF_OK : cannot_write(job);
-        return rf_refuse(
-            "%s, line %d, is not a result of ringfill's (%s). Keep one to a line, in UTF-8, or give --results-out "
-            "another file.",
-            path, number, rf_last_error());
-    }
-    return feof(job->journal) ? RF_OK : rf_fail("cannot read %s: %s.", path, strerror(errno));
-}
-
-static rf_status open_file(rf_run_job *job) {
-    const char *path = job->options->results_out;
-    RF_TRY(rf_check_output(path));
-    job->journal = fopen(path, "a+b");
-    if (!job->journal) return rf_refuse("cannot write %s: %s.", path, strerror(errno));
-    const struct flock whole = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
-    if (fcntl(fileno(job->journal), F_OFD_SETLK, &whole) != 0 && (errno == EAGAIN || errno == EACCES))
-        return rf_refuse("another job is writing to %s. Wait for it, or name another file.", path);
+static rf_status take_line(void *context, int number, json_t *line) {
+    rf_run_job *job = context;
+    (void)number;
+    if (check_result(line) != RF_OK) return rf_log_refuse_line(&job->journal, rf_last_error());
+    const char *id = json_string_value(json_object_get(line, "id"));
+    if (json_object_get(job->earlier, id)) json_object_set(job->earlier, id, line);
     return RF_OK;
 }
 
 rf_status rf_journal_open(rf_run_job *job) {
     if (!job->options->results_out) return RF_OK;
-    RF_TRY(open_file(job));
-    json_t *lines = json_object();
-    char *text = NULL;
-    rf_status status = read_lines(job, lines, &text);
-    if (status == RF_OK && job->options->resume) status = resume(job, lines);
-    free(text);
-    json_decref(lines);
-    return status;
+    job->earlier = json_object();
+    for (int request = 0; request < job->prompts.count; request++)
+        if (json_object_set_new(job->earlier, job->prompts.at[request].id, json_null()) != 0)
+            return rf_fail("out of host memory for the results.");
+    return rf_log_open(&job->journal, &FORMAT, job->options->results_out, take_line, job);
+}
+
+void rf_journal_close(rf_run_job *job) {
+    rf_log_close(&job->journal);
+    json_decref(job->earlier);
 }

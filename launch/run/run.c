@@ -1,11 +1,27 @@
+#include "launch/run/run.h"
+
 #include <string.h>
+#include <unistd.h>
 
 #include "base/safetensors.h"
 #include "base/sizes.h"
 #include "launch/outputs.h"
+#include "launch/request.h"
 #include "launch/run/job.h"
 #include "launch/trace.h"
 #include "model/prune.h"
+
+static rf_status check_batch(const rf_run_options *o) {
+    const rf_input *input = &o->input;
+    if (!o->batch) return RF_OK;
+    if (o->batch_count < 1) return rf_refuse("the batch has no request.");
+    if (input->text || input->text_file || input->ids_file || input->ids || input->batch_file || input->question ||
+        input->chat || input->chat_template_kwargs || input->generate || input->encoding)
+        return rf_refuse("both .input and .batch are set, and the requests would run without .input. Put it in each.");
+    for (int i = 0; o->batch_count > 1 && i < o->batch_count; i++)
+        if (o->batch[i].batch_file) return rf_refuse("a batch file must be the only input of a run.");
+    return RF_OK;
+}
 
 static rf_status agree_on_options(rf_world *world, const rf_run_options *o) {
     const char *const settings[][2] = {
@@ -19,21 +35,19 @@ static rf_status agree_on_options(rf_world *world, const rf_run_options *o) {
         {"--kv-out", o->kv_out},
     };
     for (size_t i = 0; i < RF_COUNT(settings); i++) RF_TRY(rf_agree_on(world, settings[i][0], settings[i][1]));
-    if (o->batch && o->batch_count < 1) return rf_refuse("the batch has no request.");
+    RF_TRY(rf_agree(world, check_batch(o)));
     if (o->resume && !o->results_out) return rf_refuse("--resume needs --results-out, the file that it goes on from.");
     if (o->resume && o->logits_out)
         return rf_refuse("--logits-out would lack the requests that --resume passes over. Give only one of them.");
     return RF_OK;
 }
 
-static rf_status check_files(const rf_run_options *o) {
-    const rf_named_file files[] = {{"--kv-out", o->kv_out},           {"--logits-out", o->logits_out},
-                                   {"--results-out", o->results_out}, {"--trace-out", o->trace_out},
-                                   {"--calibration", o->calibration}, {"--kv-in", o->kv_in}};
-    /* A cache may replace the one that it continues. */
-    RF_TRY(rf_check_apart(files, 4, 5, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1));
-    RF_TRY(rf_check_apart(files + 1, 3, 5, NULL, 0));
-    return o->logits_out ? rf_check_writable(o->logits_out) : RF_OK;
+static rf_status read_grouping(rf_run_job *job) {
+    int grouping = RF_ONE_RING;
+    if (job->options->grouping && !job->batch) return rf_refuse("--grouping needs --batch.");
+    if (job->batch) RF_TRY(rf_parse_choice("--grouping", job->options->grouping, rf_grouping_names, &grouping));
+    job->grouping = (rf_grouping)grouping;
+    return RF_OK;
 }
 
 static int longest_prompt(const rf_run_job *job) {
@@ -42,16 +56,44 @@ static int longest_prompt(const rf_run_job *job) {
     return job->cache.tokens + (int)longest;
 }
 
+rf_provenance rf_request_provenance(const rf_run_job *job, int request) {
+    (void)request;
+    rf_provenance origin = rf_checkpoint_provenance(job->engine->model);
+    origin.attention = job->attention.text;
+    origin.calibration_hash = job->method.hash.text;
+    return origin;
+}
+
 static rf_status read_inputs(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    RF_TRY(rf_cache_open(job));
+    const rf_prelude prelude = {job->cache.tokens, job->cache.chat, job->cache.ids, .saves = o->kv_out != NULL};
+    return rf_engine_read_prompts(job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
+                                  &o->truncation, prelude, &job->prompts);
+}
+
+/* On rank 0. */
+static rf_status open_outputs(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    rf_guard *guard = &job->guard;
+    RF_TRY(rf_guard_job(guard, job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1));
+    RF_TRY(rf_guard_input(guard, "--calibration", o->calibration));
+    RF_TRY(rf_caches_guard(job, guard));
+    RF_TRY(rf_guard_output(guard, "--logits-out", o->logits_out));
+    RF_TRY(rf_guard_output(guard, "--trace-out", o->trace_out));
+    RF_TRY(rf_guard_log(guard, "--results-out", o->results_out));
+    if (job->dry && o->results_out && access(o->results_out, F_OK) != 0) return RF_OK;
+    return rf_journal_open(job);
+}
+
+static rf_status open_method(rf_run_job *job) {
     rf_engine *engine = job->engine;
     const rf_run_options *o = job->options;
-    for (int i = 0; o->batch && o->batch_count > 1 && i < o->batch_count; i++)
-        if (o->batch[i].batch_file) return rf_refuse("a batch file must be the only input of a run.");
-    RF_TRY(rf_cache_open(job));
-    const rf_prelude prelude = {job->cache.tokens, job->cache.origin.chat, job->cache.ids, .saves = o->kv_out != NULL};
-    RF_TRY(rf_engine_read_prompts(engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
-                                  &o->truncation, prelude, &job->prompts));
     RF_TRY(rf_pruned_method_open(engine, o->attention, o->prune, o->calibration, longest_prompt(job), &job->method));
+    job->attention = rf_sparsity_describe(&job->method.sparsity);
+    const bool stored = engine->world.rank == 0 && job->method.calibration.text[0];
+    RF_TRY(rf_agree(&engine->world,
+                    rf_guard_input(&job->guard, "the calibration", stored ? job->method.calibration.text : NULL)));
     if (o->kv_in && rf_any_whole(rf_sparsity_methods(&job->method.sparsity)))
         return rf_refuse("%s reads the whole sequence, so it cannot go on from --kv-in. dense, bsfa and window can.",
                          rf_sparsity_describe(&job->method.sparsity).text);
@@ -59,43 +101,35 @@ static rf_status read_inputs(rf_run_job *job) {
     if (o->kv_out && job->method.sparsity.mix.of[RF_PRUNER].method)
         return rf_refuse(
             "--kv-out saves every token's keys, and --prune drops some on the way. Give only one of them.");
-    return rf_answers_prepare(job);
-}
-
-static rf_status open_outputs(rf_run_job *job) {
-    RF_TRY(rf_result_new(job->engine, job->prompts.count, &job->result));
-    if (job->engine->world.rank != 0) return RF_OK;
-    RF_TRY(rf_caches_check(job));
-    return rf_journal_open(job);
+    return RF_OK;
 }
 
 /* Every rank comes to the same agenda, or the same refusal. */
 static rf_status plan(rf_run_job *job, const bool *done, rf_sequence *missing) {
-    int count = 0, grouping = RF_ONE_RING;
+    int count = 0;
     for (int i = 0; i < job->prompts.count; i++) {
         const rf_prompt *prompt = &job->prompts.at[i];
         if (!done[i]) missing[count++] = (rf_sequence){prompt->ids, (int)prompt->count, prompt->generate, i};
     }
-    if (job->options->grouping && !job->batch) return rf_refuse("--grouping needs --batch.");
-    if (job->batch) RF_TRY(rf_parse_choice("--grouping", job->options->grouping, rf_grouping_names, &grouping));
     RF_TRY(RF_NEW(job->powers, job->engine->seats));
     const rf_outputs outputs = {.logprobs = job->options->logprobs,
                                 .methods = rf_sparsity_methods(&job->method.sparsity)};
     job->agenda = rf_engine_agenda(job->engine, outputs, job->powers);
     job->agenda.cached = job->cache.tokens;
-    job->agenda.grouping = (rf_grouping)grouping;
+    job->agenda.grouping = job->grouping;
     RF_TRY(rf_agenda_make(&job->agenda, missing, count));
     for (const rf_task *task = job->agenda.tasks; task < job->agenda.tasks + job->agenda.task_count; task++) {
         rf_pass pass = {0};
         const rf_status status = rf_task_schedule(&job->agenda, task, &pass.pack, &pass.schedule);
         rf_pass_close(&pass);
         const char *id = job->prompts.at[job->agenda.sequences[task->first].request].id;
-        if (status != RF_OK) return job->batch ? rf_refuse("request %s: %s", id, rf_last_error()) : status;
+        if (status != RF_OK)
+            return job->batch ? rf_refuse("request %s: %s", rf_shown_id(id).text, rf_last_error()) : status;
     }
     return RF_OK;
 }
 
-/* Sets done[], by request, on every rank. Returns how many are. */
+/* Sets done[], by request, on every rank, and *count to how many are. */
 static rf_status share_done(rf_run_job *job, bool *done, int *count) {
     *count = 0;
     for (int i = 0; i < job->prompts.count; i++) done[i] = job->result->requests[i].id != NULL;
@@ -104,8 +138,23 @@ static rf_status share_done(rf_run_job *job, bool *done, int *count) {
     return RF_OK;
 }
 
+/* Gives rank 0 the replies of the requests that an earlier job did in full. */
+static rf_status resume(rf_run_job *job, bool *done) {
+    rf_world *world = &job->engine->world;
+    if (!job->options->results_out) return RF_OK;
+    RF_TRY(rf_agree(world, rf_journal_check(job)));
+    for (int i = 0; i < job->prompts.count; i++) done[i] = rf_journal_holds(job, i);
+    RF_TRY(rf_broadcast(world, 0, done, (size_t)job->prompts.count * sizeof *done));
+    RF_TRY(rf_caches_confirm(job, done));
+    rf_status status = RF_OK;
+    for (int i = 0; world->rank == 0 && i < job->prompts.count && status == RF_OK; i++)
+        if (done[i]) status = rf_journal_recall(job, i);
+    return rf_agree(world, status);
+}
+
 static rf_status do_what_is_missing(rf_run_job *job, bool *done, rf_sequence *missing) {
     int count = 0;
+    RF_TRY(resume(job, done));
     RF_TRY(share_done(job, done, &count));
     if (count > 0)
         rf_engine_note(job->engine, "%s holds %d of the %d requests.", job->options->results_out, count,
@@ -130,7 +179,8 @@ static rf_status work(rf_run_job *job) {
     return status;
 }
 
-static rf_status write_logits(const char *path, const rf_result *result, const char *attention) {
+static rf_status write_logits(const rf_run_job *job) {
+    const rf_result *result = job->result;
     rf_stored_tensor *tensors = NULL;
     rf_label *names = NULL;
     RF_TRY(RF_NEW(tensors, 2 * result->request_count));
@@ -146,29 +196,53 @@ static rf_status write_logits(const char *path, const rf_result *result, const c
         tensors[count] = (rf_stored_tensor){names[count].text, RF_F32, 1, {request->tokens - 1}, request->logprobs};
         count++;
     }
-    const char *const metadata[] = {"format", "ringfill-logits", "version", "1", "attention", attention, NULL};
-    if (status == RF_OK) status = rf_safetensors_write(path, tensors, count, metadata);
+    const rf_provenance origin = rf_request_provenance(job, 0);
+    const char *const metadata[] = {"format",
+                                    "ringfill-logits",
+                                    "version",
+                                    "1",
+                                    "cached_attention",
+                                    result->cached_attention,
+                                    RF_PROVENANCE_PAIRS(origin),
+                                    NULL};
+    if (status == RF_OK) status = rf_safetensors_write(job->options->logits_out, tensors, count, metadata);
     free(tensors);
     free(names);
     return status;
+}
+
+static rf_status new_result(rf_run_job *job) {
+    RF_TRY(rf_result_new(job->engine, job->prompts.count, &job->result));
+    if (!job->cache.file) return RF_OK;
+    job->result->cached_tokens = job->cache.tokens;
+    job->result->cached_attention = strdup(job->cache.origin.attention);
+    return job->result->cached_attention ? RF_OK : rf_fail("out of host memory for the results.");
+}
+
+/* All that can be refused without reading the weights or a cache, or knowing the ranks' memory. */
+static rf_status prepare(rf_run_job *job) {
+    rf_world *world = &job->engine->world;
+    RF_TRY(agree_on_options(world, job->options));
+    RF_TRY(read_grouping(job));
+    RF_TRY(read_inputs(job));
+    RF_TRY(rf_agree(world, world->rank == 0 ? open_outputs(job) : RF_OK));
+    RF_TRY(open_method(job));
+    return rf_answers_prepare(job);
 }
 
 static rf_status run(rf_run_job *job, rf_trace *trace) {
     rf_engine *engine = job->engine;
     rf_world *world = &engine->world;
     const rf_run_options *o = job->options;
-    RF_TRY(agree_on_options(world, o));
+    RF_TRY(prepare(job));
     RF_TRY(rf_trace_open(engine, o->trace_out, trace));
-    RF_TRY(rf_agree(world, world->rank == 0 ? check_files(o) : RF_OK));
-    RF_TRY(read_inputs(job));
-    RF_TRY(rf_agree(world, open_outputs(job)));
+    if (o->kv_in || o->kv_out || o->results_out || o->logits_out) RF_TRY(rf_engine_hash_weights(engine));
+    RF_TRY(rf_cache_verify(job));
+    RF_TRY(rf_agree(world, new_result(job)));
     RF_TRY(work(job));
 
-    job->result->cached_tokens = job->cache.tokens;
     job->result->task_count = job->agenda.task_count;
-    const rf_sparsity_name attention = rf_sparsity_describe(&job->method.sparsity);
-    RF_TRY(rf_agree(
-        world, world->rank == 0 && o->logits_out ? write_logits(o->logits_out, job->result, attention.text) : RF_OK));
+    RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? write_logits(job) : RF_OK));
     for (int i = 0; i < job->prompts.count && job->batch && !o->keep_logits; i++) { /* before all ranks get a copy */
         free((void *)job->result->requests[i].logits);
         rf_result_replies(job->result)[i].logits = NULL;
@@ -178,19 +252,41 @@ static rf_status run(rf_run_job *job, rf_trace *trace) {
     return rf_trace_write(engine, trace);
 }
 
+static rf_run_job job_of(rf_engine *engine, const rf_run_options *options) {
+    return (rf_run_job){.engine = engine, .options = options, .batch = options->batch || options->input.batch_file};
+}
+
+static void close_job(rf_run_job *job) {
+    rf_journal_close(job);
+    rf_guard_close(&job->guard);
+    rf_timeline_free(&job->timeline);
+    rf_agenda_free(&job->agenda);
+    free(job->powers);
+    rf_method_close(job->engine, &job->method);
+    rf_prompts_free(&job->prompts);
+    rf_kv_close(&job->cache);
+}
+
 rf_status rf_run(rf_engine *engine, const rf_run_options *options, rf_result **result) {
-    rf_run_job job = {.engine = engine, .options = options, .batch = options->batch || options->input.batch_file};
+    rf_run_job job = job_of(engine, options);
     rf_trace trace = {0};
     const rf_status status = rf_engine_conclude(engine, run(&job, &trace));
-    if (job.journal) fclose(job.journal);
     rf_trace_close(&trace);
-    rf_timeline_free(&job.timeline);
-    rf_agenda_free(&job.agenda);
-    free(job.powers);
-    rf_method_close(engine, &job.method);
-    rf_prompts_free(&job.prompts);
-    rf_kv_close(&job.cache);
+    close_job(&job);
     if (status != RF_OK) rf_result_free(job.result);
     *result = status == RF_OK ? job.result : NULL;
+    return status;
+}
+
+rf_status rf_run_check(rf_engine *engine, const rf_run_options *options, int *requests, int64_t *tokens) {
+    rf_run_job job = job_of(engine, options);
+    job.dry = true;
+    rf_status status = prepare(&job);
+    if (status == RF_OK) status = rf_agree(&engine->world, rf_journal_check(&job));
+    status = rf_engine_conclude(engine, status);
+    *requests = job.prompts.count;
+    *tokens = 0;
+    for (int i = 0; i < job.prompts.count; i++) *tokens += job.prompts.at[i].count;
+    close_job(&job);
     return status;
 }

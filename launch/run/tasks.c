@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
+#include "launch/request.h"
 #include "launch/run/job.h"
 
 typedef struct {
@@ -38,6 +39,14 @@ static void require(worker *w, rf_status status) {
     record(w, status);
 }
 
+/* Other rings cannot be called back, so if any may be working for results that could not be kept, the job ends here. */
+static void note_journal(worker *w, rf_status status) {
+    if (w->job->engine->world.size > 1 && w->tasks_heard < w->job->agenda.task_count)
+        require(w, status);
+    else
+        record(w, status);
+}
+
 /* A letter holds a task's replies, unless it was called off, and then its number. */
 static rf_status read_letter(worker *w, const char *letter, size_t bytes) {
     rf_run_job *job = w->job;
@@ -49,14 +58,16 @@ static rf_status read_letter(worker *w, const char *letter, size_t bytes) {
         rf_reply *reply = &rf_result_replies(job->result)[request];
         RF_TRY(rf_reply_get(&letter, reply));
         if (rf_reply_check(reply, job->engine->device->dtype) != RF_OK) { /* it costs no other request its result */
-            remember(w,
-                     job->batch ? rf_fail("request %s: %s", job->prompts.at[request].id, rf_last_error()) : RF_FAILED);
+            remember(w, job->batch
+                            ? rf_fail("request %s: %s", rf_shown_id(job->prompts.at[request].id).text, rf_last_error())
+                            : RF_FAILED);
             continue;
         }
         RF_TRY(rf_answers_spell(job, request));
-        RF_TRY(rf_journal_add(job, request));
+        note_journal(w, rf_journal_add(job, request));
     }
-    return rf_journal_sync(job);
+    note_journal(w, rf_journal_sync(job));
+    return RF_OK;
 }
 
 static void read_mail(worker *w, bool wait) {
@@ -78,7 +89,10 @@ static rf_status send_letter(rf_run_job *job, const rf_task *task, const rf_repl
     size_t bytes = 0;
     if (replies) RF_TRY(rf_replies_put(replies, task->count, job->engine->model->config.vocabulary, &text, &bytes));
     char *letter = realloc(text, bytes + sizeof number);
-    if (!letter) return free(text), rf_fail("out of host memory for the results.");
+    if (!letter) {
+        free(text);
+        return rf_fail("out of host memory for the results.");
+    }
     memcpy(letter + bytes, &number, sizeof number);
     return rf_mail_send(&job->mail, letter, bytes + sizeof number);
 }
@@ -130,6 +144,18 @@ static void prefill(worker *w, rf_pass *pass) {
 
 static void between_tokens(void *context) { read_mail(context, false); }
 
+/* Whether, on all seats, the files that are read in place are still as they were opened. */
+static bool inputs_held(worker *w, const rf_group *group) {
+    const rf_run_job *job = w->job;
+    rf_status status = rf_engine_weights_unchanged(job->engine);
+    if (status == RF_OK && job->cache.file) status = rf_safetensors_unchanged(job->cache.file);
+    record(w, status);
+    bool changed = status != RF_OK;
+    require(w, rf_group_share(group, &changed, sizeof changed));
+    w->halted = w->halted || changed;
+    return !changed;
+}
+
 /* Returns, on the first seat, whether the replies are made and their caches saved. */
 static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *replies) {
     rf_run_job *job = w->job;
@@ -142,8 +168,10 @@ static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *repli
     if (!goes_ahead(w, &group)) return false;
 
     prefill(w, pass);
+    if (!inputs_held(w, &group)) return false;
     require(w, rf_replies_gather(pass, !job->batch || options->keep_logits || options->logits_out, replies));
     require(w, rf_answers_generate(job, pass, replies, between_tokens, w));
+    if (!inputs_held(w, &group)) return false;
     bool saved = true;
     record(w, rf_saving_commit(w->saving, replies, &saved));
     return saved;

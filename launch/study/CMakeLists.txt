@@ -14,6 +14,4 @@ target_sources(rf_cli PRIVATE ../cli/bench_flags.c ../cli/bench_prefill.c ../cli
 target_link_libraries(rf_cli PUBLIC rf_study)
 
 # Until their own folders list them.
-target_sources(rf_base PRIVATE ../../base/csv.c ../../base/table.c ../../base/table_file.c)
-target_link_libraries(rf_base PRIVATE PkgConfig::utf8proc)
 target_sources(rf_study PRIVATE ../eval/table.c ../eval/table_print.c)

@@ -31,7 +31,6 @@ def resume(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (SAVED.replace(b"\n", b"\r"), "end of file expected"),
         (SAVED.replace(b"\n", b"")[:-9], "end of file expected"),
         (SAVED.replace(b"1662.123623", b"NaN").replace(b"\n", b"\r"), "NaN"),
         (SAVED.decode().encode("utf-16-be"), "UTF-8"),

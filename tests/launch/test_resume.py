@@ -101,6 +101,7 @@ def small(tmp_path):
     [
         (lambda text: text, [True, True]),
         (lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), [True, True]),
+        (lambda text: text.replace("\n", "\r"), [True, True]),
         (lambda text: text[:-1], [True, True]),
         (lambda text: text[:-9], [True, False]),
         (lambda text: text[:3], [False, False]),

@@ -1,5 +1,7 @@
 #include "launch/batch_file.h"
 
+#include <strings.h>
+
 #include "base/json_lines.h"
 #include "base/text.h"
 #include "base/text_file.h"
@@ -73,6 +75,20 @@ static rf_status read_kwargs(const json_t *object, rf_request *request, json_t *
     return json_object_update_new(*own, json_deep_copy(kwargs)) == 0 ? RF_OK : rf_fail("out of host memory.");
 }
 
+/* Our own names for a document, those of the flags, and those of other engines and of data sets. */
+static const char *find_stray_field(json_t *object) {
+    static const char *const names[] = {
+        "prompt",   "ids", "prompt_file", "prompt-file", "text_file", "ids_file",  "ids-file",         "text",
+        "document", "doc", "context",     "content",     "input",     "input_ids", "prompt_token_ids", "messages"};
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(object, key, value) {
+        for (size_t i = 0; i < RF_COUNT(names); i++)
+            if (strcasecmp(key, names[i]) == 0) return key;
+    }
+    return NULL;
+}
+
 static void find_ignored(batch *b, json_t *object) {
     static const char *const known[] = {"id", "prompt", "ids", "question", "chat", "generate", "chat_template_kwargs"};
     for (size_t i = 0; i < RF_COUNT(known); i++) json_object_del(object, known[i]);
@@ -89,6 +105,7 @@ static rf_status take_object(void *context, int line, json_t *object) {
     json_t *kwargs = NULL;
     rf_status status = read_fields(object, &request, &ids);
     if (status == RF_OK) status = read_kwargs(object, &request, &kwargs);
+    if (!request.text.at && !request.ids) request.stray_field = find_stray_field(object);
     if (status == RF_OK) status = b->take(b->context, id, &request);
     free(ids.ids);
     json_decref(kwargs);

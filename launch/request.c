@@ -78,6 +78,11 @@ rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_prelude pr
     const bool chat = request->chat || prelude.chat, opens = prelude.tokens == 0, asks = request->question.bytes > 0;
     if (chat && !opens && !prelude.chat)
         return rf_refuse("--chat cannot follow a cache that was saved without it. Save the cache with --chat.");
+    if (opens && request->stray_field)
+        return rf_refuse(
+            "its \"%s\" gives no document, so the question would be asked about nothing. Put the text in \"prompt\" or "
+            "its tokens in \"ids\"; for a question alone, leave the field out.",
+            request->stray_field);
     if (chat) RF_TRY(open_chat(reader, request->kwargs, prelude));
     prompt->chat = chat;
     prompt->generate = request->generate;

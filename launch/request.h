@@ -14,6 +14,7 @@ typedef struct {
     rf_view text;     /* the document is this or `ids`; the other is NULL, and both may be */
     const int32_t *ids;
     int64_t id_count;
+    const char *stray_field; /* of a batch's line with neither: one that seems meant to hold the document, or NULL */
     rf_view question;
     bool chat;
     const json_t *kwargs; /* for the chat template, or NULL */

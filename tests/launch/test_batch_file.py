@@ -68,7 +68,7 @@ def test_flags_are_defaults(model, tmp_path):
 
     cases = [
         ({"prompt": "Text"}, turn("Text\n\nWhy?"), 1),
-        ({}, turn("Why?"), 1),
+        ({"answer": "So"}, turn("Why?"), 1),
         ({"ids": [65, 66], "question": "How?", "generate": 0}, turn("AB\n\nHow?"), 0),
         ({"prompt": "a\0b", "chat": False}, "a\0b\n\nWhy?", 1),
         ({"prompt": "Text", "chat": False, "question": ""}, "Text", 1),
@@ -99,6 +99,11 @@ def test_flags_are_defaults(model, tmp_path):
         (b'{"id": "b", "prompt": ["x"]}', "must be a string"),
         (b'{"id": "b", "prompt": ""}', "is empty"),
         (b'{"id": "b", "ids": []}', "is empty"),
+        (b'{"id": "b", "prompt": "", "question": "Why?"}', "is empty"),
+        (b'{"id": "b", "ids": [], "question": "Why?"}', "is empty"),
+        (b'{"id": "b", "prompt": null, "question": "Why?"}', '"prompt" gives no document'),
+        (b'{"id": "b", "prompt_file": "a.txt", "question": "Why?"}', '"prompt_file" gives no document'),
+        (b'{"id": "b", "Text": "x", "question": "Why?"}', '"Text" gives no document'),
         (b'{"id": "b", "ids": "1 2"}', "must be an array"),
         (b'{"id": "b", "ids": [1, -2]}', "item 2"),
         (b'{"id": "b", "ids": [1, 515]}', "the id 515"),

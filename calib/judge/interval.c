@@ -22,7 +22,10 @@ static double t_quantile(int freedom) {
     double low = 0, high = M_PI_2;
     for (int step = 0; step < 50; step++) {
         const double middle = (low + high) / 2;
-        *(t_mass(middle, freedom) < CONFIDENCE ? &low : &high) = middle;
+        if (t_mass(middle, freedom) < CONFIDENCE)
+            low = middle;
+        else
+            high = middle;
     }
     return sqrt(freedom) * tan(low);
 }
@@ -34,6 +37,15 @@ void rf_ratio_add(rf_ratio *ratio, double y, double x) {
     ratio->yy += y * y;
     ratio->xy += x * y;
     ratio->xx += x * x;
+}
+
+void rf_ratio_merge(rf_ratio *ratio, const rf_ratio *more) {
+    ratio->count += more->count;
+    ratio->y += more->y;
+    ratio->x += more->x;
+    ratio->yy += more->yy;
+    ratio->xy += more->xy;
+    ratio->xx += more->xx;
 }
 
 rf_estimate rf_ratio_estimate(const rf_ratio *ratio) {

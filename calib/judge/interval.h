@@ -14,6 +14,7 @@ typedef struct {
 } rf_ratio;
 
 void rf_ratio_add(rf_ratio *ratio, double y, double x);
+void rf_ratio_merge(rf_ratio *ratio, const rf_ratio *more);
 
 /* Student's t on the residuals y - ratio * x. One pair gives no interval. */
 rf_estimate rf_ratio_estimate(const rf_ratio *ratio);

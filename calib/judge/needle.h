@@ -16,7 +16,7 @@ enum { RF_MOST_NEEDLES = 16 };
 /* It owns nothing. */
 typedef struct {
     const rf_tokenizer *tokenizer;
-    bool chat;          /* needs rf_tokenizer_read_chat */
+    bool chat;          /* needs rf_tokenizer_use_chat */
     const int32_t *ids; /* a prompt takes a seeded stretch of them, and starts again at their end */
     int64_t count;
 } rf_haystack;

@@ -3,17 +3,27 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <strings.h>
 #include <wchar.h>
 
 #include "model/tokenizer/unicode.h"
 
-const char *const rf_metric_names[] = {"f1", "class", "number", "match-all", "match-any", "none", NULL};
+const char *const rf_metric_names[] = {"f1", "class", "number", "match-all", "match-any", "choice", "none", NULL};
 
-rf_task_rules rf_longbench_rules(const char *task) {
-    static const struct {
-        const char *name;
-        rf_task_rules rules;
-    } tasks[] = {
+typedef struct {
+    const char *name;
+    rf_task_rules rules;
+} named_rules;
+
+const rf_task_rules *rf_longbench_rules(const char *task) {
+    static const named_rules tasks[] = {
+        {"narrativeqa", {.metric = RF_F1}},
+        {"qasper", {.metric = RF_F1}},
+        {"multifieldqa_en", {.metric = RF_F1}},
+        {"hotpotqa", {.metric = RF_F1}},
+        {"2wikimqa", {.metric = RF_F1}},
+        {"musique", {.metric = RF_F1}},
+        {"nq", {.metric = RF_F1}},
         {"trec", {.metric = RF_CLASS, .first_line = true, .plain = true}},
         {"lsht", {.metric = RF_CLASS, .first_line = true, .plain = true}},
         {"triviaqa", {.metric = RF_F1, .first_line = true, .plain = true}},
@@ -31,23 +41,55 @@ rf_task_rules rf_longbench_rules(const char *task) {
         {"vcsum", {.metric = RF_NOT_SCORED}},
     };
     for (size_t i = 0; i < RF_COUNT(tasks); i++)
-        if (strcmp(task, tasks[i].name) == 0) return tasks[i].rules;
-    return (rf_task_rules){.metric = RF_F1};
+        if (strcmp(task, tasks[i].name) == 0) return &tasks[i].rules;
+    return NULL;
 }
 
-rf_task_rules rf_ruler_rules(const char *task) {
-    static const struct {
-        const char *family; /* the name up to its first underscore */
-        rf_task_rules rules;
-    } tasks[] = {
+static bool starts_with_word(const char *name, const char *word) {
+    return strncasecmp(name, word, strlen(word)) == 0 && !isalpha((unsigned char)name[strlen(word)]);
+}
+
+const rf_task_rules *rf_ruler_rules(const char *task) {
+    static const named_rules families[] = {
+        {"niah", {.metric = RF_MATCH_ALL, .generate = 128}},
         {"qa", {.metric = RF_MATCH_ANY, .generate = 32}},
         {"vt", {.metric = RF_MATCH_ALL, .generate = 30}},
+        {"variable_tracking", {.metric = RF_MATCH_ALL, .generate = 30}},
         {"cwe", {.metric = RF_MATCH_ALL, .generate = 120}},
+        {"common_words_extraction", {.metric = RF_MATCH_ALL, .generate = 120}},
         {"fwe", {.metric = RF_MATCH_ALL, .generate = 50}},
+        {"freq_words_extraction", {.metric = RF_MATCH_ALL, .generate = 50}},
     };
-    for (size_t i = 0; i < RF_COUNT(tasks); i++)
-        if (rf_view_is((rf_view){task, strcspn(task, "_")}, tasks[i].family)) return tasks[i].rules;
-    return (rf_task_rules){.metric = RF_MATCH_ALL, .generate = 128};
+    while (isdigit((unsigned char)task[0]) || starts_with_word(task, "ruler")) {
+        task += strcspn(task, "_-. ");
+        task += strspn(task, "_-. ");
+    }
+    for (size_t i = 0; i < RF_COUNT(families); i++)
+        if (starts_with_word(task, families[i].name)) return &families[i].rules;
+    return NULL;
+}
+
+/* The first letter to stand where the form has its ?. Asterisks, which make Markdown bold, are passed over. */
+static char find_letter(const char *answer, const char *form) {
+    for (; *answer; answer++) {
+        const char *given = answer, *wanted = form;
+        char letter = 0;
+        for (; *wanted; wanted++, given++) {
+            if (wanted > form) given += strspn(given, "*");
+            if (*wanted == '?' && *given >= 'A' && *given <= 'D')
+                letter = *given;
+            else if (*wanted == '?' || *given != *wanted)
+                break;
+        }
+        if (!*wanted) return letter;
+    }
+    return 0;
+}
+
+char rf_chosen_letter(const char *answer) {
+    const char in_brackets = find_letter(answer, "The correct answer is (?)");
+    if (in_brackets) return in_brackets;
+    return find_letter(answer, "The correct answer is ?");
 }
 
 #define EACH_CHARACTER(place, text) \
@@ -133,7 +175,9 @@ static rf_status f1(rf_view answer, rf_view reference, double *score) {
     for (size_t g = 0; g < given.list.count; g++) {
         size_t r = 0;
         while (r < right.list.count && !same(given.list.at[g], right.list.at[r])) r++;
-        if (r < right.list.count) shared++, right.list.at[r].bytes = 0; /* it matches no other */
+        if (r == right.list.count) continue;
+        right.list.at[r].bytes = 0; /* it matches no other */
+        shared++;
     }
     *score = shared == 0 ? 0 : 2.0 * (double)shared / (double)(given.list.count + right.list.count);
     free(given.text.at);
@@ -191,6 +235,7 @@ rf_status rf_score(rf_task_rules rules, const char *answer, const json_t *refere
         if (rules.metric == RF_F1) RF_TRY(f1(text, reference, &one));
         if (rules.metric == RF_CLASS) one = class_score(text, reference, classes);
         if (rules.metric == RF_NUMBER) one = number_score(text, reference);
+        if (rules.metric == RF_CHOICE) one = reference.bytes == 1 && rf_chosen_letter(answer) == reference.at[0];
         if (rules.metric == RF_MATCH_ALL || rules.metric == RF_MATCH_ANY) RF_TRY(match(text, reference, &one));
         sum += one;
         best = fmax(best, one);

@@ -1,4 +1,4 @@
-/* The tasks of LongBench and RULER, and the scores that their own scripts give an answer. */
+/* The tasks of LongBench, LongBench v2 and RULER, and the scores that their own scripts give an answer. */
 #ifndef RF_CALIB_JUDGE_SCORE_H
 #define RF_CALIB_JUDGE_SCORE_H
 
@@ -12,6 +12,7 @@ typedef enum {
     RF_NUMBER,     /* the share of the numbers named that are the reference's */
     RF_MATCH_ALL,  /* the share of the references that the answer holds, in any case */
     RF_MATCH_ANY,  /* whether it holds one */
+    RF_CHOICE,     /* whether the letter after "The correct answer is" is the reference */
     RF_NOT_SCORED, /* ROUGE, edit similarity and Chinese F1 are left to the official scorer */
 } rf_metric;
 
@@ -25,9 +26,13 @@ typedef struct {
     int generate;    /* 0 where LongBench's file says */
 } rf_task_rules;
 
-/* A name that is not LongBench's is scored by F1, and one that is not RULER's as its needle tasks are. */
-rf_task_rules rf_longbench_rules(const char *task);
-rf_task_rules rf_ruler_rules(const char *task);
+/* NULL for a task that the benchmark lacks. RULER's are known by their family, after any "ruler" and length: qa_1,
+ * ruler_qa_squad, niah.4k, 4096_vt. */
+const rf_task_rules *rf_longbench_rules(const char *task);
+const rf_task_rules *rf_ruler_rules(const char *task);
+
+/* The letter from A to D that LongBench v2 reads in an answer, or 0. */
+char rf_chosen_letter(const char *answer);
 
 /* From 0 to 1, or NaN if the task is not scored. references: an array of strings, not empty; classes: likewise, for
  * RF_CLASS. All text is UTF-8. */

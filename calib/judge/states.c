@@ -51,19 +51,16 @@ static rf_status predict(const chunk *c, rf_tensor logits, rf_tensor on_host) {
     return c->device->ops->linear(c->device, logits, normed, c->head, NULL, false);
 }
 
-/* The reference's logits are worked out once for all the others. */
-static rf_status compare_blocks(const chunk *c, const rf_states *states, int count, const rf_block *first,
-                                const rf_block *end, int64_t tokens, float (*out)[2]) {
+static rf_status compare_blocks(const chunk *c, const rf_states *states, const rf_states *reference,
+                                const rf_block *first, const rf_block *end, float (*out)[2]) {
     const int rows = end[-1].row + end[-1].rows - first->row;
-    const rf_tensor reference = rf_rows(c->reference, 0, rows), logits = rf_rows(c->logits, 0, rows);
-    RF_TRY(predict(c, reference, rf_rows(states[0].rows, first->row, rows)));
-    for (int other = 1; other < count; other++) {
-        RF_TRY(predict(c, logits, rf_rows(states[other].rows, first->row, rows)));
-        RF_TRY(c->device->ops->divergence(c->device, c->out, logits, reference));
-        for (const rf_block *block = first; block < end; block++)
-            RF_TRY(c->device->ops->download(c->device, out + other * tokens + block->position,
-                                            c->out + block->row - first->row, (size_t)block->rows * sizeof *out));
-    }
+    const rf_tensor expected = rf_rows(c->reference, 0, rows), logits = rf_rows(c->logits, 0, rows);
+    RF_TRY(predict(c, expected, rf_rows(reference->rows, first->row, rows)));
+    RF_TRY(predict(c, logits, rf_rows(states->rows, first->row, rows)));
+    RF_TRY(c->device->ops->divergence(c->device, c->out, logits, expected));
+    for (const rf_block *block = first; block < end; block++)
+        RF_TRY(c->device->ops->download(c->device, out + block->position, c->out + block->row - first->row,
+                                        (size_t)block->rows * sizeof *out));
     return RF_OK;
 }
 
@@ -72,12 +69,11 @@ static bool same_layout(const rf_states *a, const rf_states *b) {
            (a->block_count == 0 || memcmp(a->blocks, b->blocks, (size_t)a->block_count * sizeof *a->blocks) == 0);
 }
 
-rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const rf_states *states, int count,
-                            int64_t tokens, float (*out)[2]) {
-    for (int other = 1; other < count; other++)
-        if (!same_layout(states, &states[other]))
-            return rf_fail("memory is so short that the methods got different layouts. Give --layout zigzag.");
-    if (count == 1 || states->block_count == 0) return RF_OK;
+rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const rf_states *states,
+                            const rf_states *reference, float (*out)[2]) {
+    if (!same_layout(states, reference))
+        return rf_fail("memory is so short that the methods got different layouts. Give --layout zigzag.");
+    if (states->block_count == 0) return RF_OK;
 
     chunk c = {.device = device, .head = weights->head};
     rf_buffer buffer = {0};
@@ -86,7 +82,7 @@ rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const 
     rf_status status = RF_OK;
     for (int first = 0; first < states->block_count && status == RF_OK; first += CHUNK_BLOCKS) {
         const rf_block *end = states->blocks + rf_min(first + CHUNK_BLOCKS, states->block_count);
-        status = compare_blocks(&c, states, count, states->blocks + first, end, tokens, out);
+        status = compare_blocks(&c, states, reference, states->blocks + first, end, out);
     }
     rf_device_free(device, &buffer);
     return status;

@@ -1,4 +1,4 @@
-/* Comparing the predictions of several prefills of one prompt at every token, without ever holding their logits. */
+/* Comparing the predictions of two prefills of one prompt at every token, without ever holding their logits. */
 #ifndef RF_CALIB_JUDGE_STATES_H
 #define RF_CALIB_JUDGE_STATES_H
 
@@ -15,9 +15,9 @@ typedef struct {
 rf_status rf_states_keep(const rf_prefill *prefill, rf_states *states);
 void rf_states_free(rf_states *states);
 
-/* Compares states[1] to states[count - 1] with states[0], whose layout they must share. out: [count, tokens], in which
- * it sets this rank's positions as the device's `divergence` does. Not collective. */
-rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const rf_states *states, int count,
-                            int64_t tokens, float (*out)[2]);
+/* Both must have one layout. out: [tokens], in which it sets this rank's positions as the device's `divergence` does.
+ * Not collective. */
+rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const rf_states *states,
+                            const rf_states *reference, float (*out)[2]);
 
 #endif

@@ -1,18 +1,19 @@
 #include "launch/eval/eval.h"
 
+#include <errno.h>
+
 #include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
-#include "launch/eval/card.h"
 
 typedef struct {
     rf_job_flags job;
     rf_eval_options options;
     rf_texts attentions, files;
     rf_list kinds, lengths, depths;
-    rf_flag methods[7], quiz[4];
+    rf_flag methods[8], quiz[5];
 } eval_flags;
 
 _Static_assert((int)RF_LIST_ITEMS < (int)RF_MOST_CONTENDERS, "dense comes on top of the --attention flags");
@@ -27,13 +28,15 @@ static void init(eval_flags *f) {
                  "a method to set beside dense; repeat it for more"},
                 {"--prune", "SPEC", rf_set_text, &o->prune, "joined to each of those methods"},
                 {"--calibration", "FILE", rf_set_text, &o->calibration, "by default the cache's best for each length"},
-                {"--csv", "FILE", rf_set_text, &o->csv, "save the rows, for a spreadsheet or for `report`"},
+                {"--csv", "FILE", rf_set_text, &o->csv, "add the rows to it, for a spreadsheet or for `report`"},
                 {"--map", "LAYER,HEAD", rf_set_text, &o->map, "record the tiles that this query head keeps"},
                 {"--map-out", "FILE", rf_set_text, &o->map_out, "where that goes, for `report`"},
+                {"--resume", NULL, rf_set_switch, &o->resume, "go on from --out, or from work done on other hardware"},
             },
         .quiz =
             {
                 {"--chat", NULL, rf_set_switch, &o->chat, "wrap each prompt as the model's template does"},
+                rf_template_kwargs_flag(&o->template_kwargs),
                 {"--generate", "N", rf_set_count, &o->generate, "tokens of an answer, in place of the test's own"},
                 {"--prompts-out", "FILE", rf_set_text, &o->prompts_out, "write the prompts for --batch, and run none"},
             },
@@ -42,10 +45,12 @@ static void init(eval_flags *f) {
 }
 
 /* What was measured is worth having after a failure too. */
-static rf_status print(json_t *result, bool as_json) {
-    const json_t *rows = json_object_get(result, "rows");
-    if (rows && as_json) return rf_console_json(json_incref(result));
-    if (rows) rf_card_print(rows);
+static rf_status print(const rf_eval_result *result, bool as_json) {
+    if (result->rows.count == 0) return RF_OK;
+    if (as_json)
+        return rf_console_json(
+            json_pack("{si so sO*}", "schema", 1, "rows", rf_table_json(&result->rows), "answers", result->answers));
+    rf_eval_print(&result->rows);
     return RF_OK;
 }
 
@@ -67,9 +72,12 @@ static rf_status evaluate(rf_eval *test, const rf_usage *usage, eval_flags *f, i
 
     rf_engine *engine = NULL;
     RF_TRY(rf_open(MPI_COMM_WORLD, &f->job.options, &engine));
-    json_t *result = json_pack("{si}", "schema", 1);
-    const rf_status status = test(engine, o, result), printed = print(result, f->job.json);
-    json_decref(result);
+    rf_eval_result result;
+    const rf_status status = test(engine, o, &result);
+    const rf_status printed = print(&result, f->job.json);
+    const int error = rf_console_flush();
+    if (status == RF_OK && printed == RF_OK && (!error || error == EPIPE)) rf_log_remove(&result.log);
+    rf_eval_result_free(&result);
     rf_close(engine);
     return status != RF_OK ? status : printed;
 }
@@ -115,18 +123,18 @@ rf_status rf_eval_tasks_command(int argc, char **argv) {
     rf_eval_options *o = &f.options;
     const rf_flag own[] = {
         {"--tasks", "FILE", rf_add_text, &f.files, "one task's JSON Lines; repeat it for more"},
-        {"--templates", "FILE", rf_set_text, &o->templates, "LongBench's dataset2prompt.json"},
+        {"--templates", "FILE", rf_set_text, &o->templates, "LongBench's dataset2prompt.json, or v2's 0shot.txt"},
         {"--answer-lengths", "FILE", rf_set_text, &o->answer_lengths, "LongBench's dataset2maxlen.json"},
         rf_encoding_flag(&o->encoding),
         {"--truncate", "N|fit", rf_set_text, &f.job.truncation.tokens, "cut the middle out of a longer prompt"},
         {"--samples", "N", rf_set_count, &o->samples, "take only the first N questions of each file"},
-        {"--metric", "NAME", rf_set_text, &o->metric, "f1, class, number, match-all, match-any or none; by the task"},
+        {"--metric", "NAME", rf_set_text, &o->metric, "f1, class, number, match-all, match-any, choice or none"},
         {"--out", "FOLDER", rf_set_text, &o->out, "add each answer to FOLDER/METHOD/TASK.jsonl, for the scorers"},
-        {"--resume", NULL, rf_set_switch, &o->resume, "do only the answers that --out lacks"},
         {0},
     };
-    const rf_usage usage = {"eval tasks",
-                            "Has each method answer LongBench's or RULER's questions, and scores the answers.",
-                            {f.job.model, own, f.quiz, f.methods, f.job.engine}};
+    const rf_usage usage = {
+        "eval tasks",
+        "Has each method answer LongBench's, RULER's or your own questions, and scores the answers.",
+        {f.job.model, own, f.quiz, f.methods, f.job.engine}};
     return evaluate(rf_eval_tasks, &usage, &f, argc, argv);
 }

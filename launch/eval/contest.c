@@ -13,6 +13,7 @@ static rf_status agree_on_options(rf_world *world, const rf_eval_options *o) {
                                        {"--map", o->map},     {"--prompts-out", o->prompts_out},
                                        {"--csv", o->csv},     {"--map-out", o->map_out}};
     for (size_t i = 0; i < RF_COUNT(settings); i++) RF_TRY(rf_agree_on(world, settings[i][0], settings[i][1]));
+    RF_TRY(rf_agree_on(world, "--resume", o->resume ? "on" : NULL));
     RF_TRY(rf_agree_on(world, "--repeats", rf_grouped(o->repeats).text));
     RF_TRY(rf_agree_on(world, "the number of --attention flags", rf_grouped(o->attention_count).text));
     for (int i = 0; i < o->attention_count; i++) RF_TRY(rf_agree_on(world, "--attention", o->attentions[i]));
@@ -55,26 +56,25 @@ static rf_status read_map_place(rf_contest *c) {
     return RF_OK;
 }
 
-static rf_status check_files(const rf_eval_options *o) {
-    enum { OUTPUTS = 3 };
-    rf_named_file files[] = {{"--csv", o->csv},
-                             {"--map-out", o->map_out},
-                             {"--prompts-out", o->prompts_out},
-                             {"--calibration", o->calibration},
-                             {"--templates", o->templates},
-                             {"--answer-lengths", o->answer_lengths}};
-    RF_TRY(rf_check_apart(files, OUTPUTS, RF_COUNT(files), o->inputs, o->input_count));
-    for (int i = 0; i < o->file_count; i++) {
-        files[OUTPUTS] = (rf_named_file){"--tasks", o->files[i]};
-        RF_TRY(rf_check_apart(files, OUTPUTS, OUTPUTS + 1, NULL, 0));
-    }
-    for (int i = 0; i < OUTPUTS; i++)
-        if (files[i].path) RF_TRY(rf_check_writable(files[i].path));
-    return RF_OK;
+static rf_status guard_files(rf_contest *c) {
+    const rf_eval_options *o = c->options;
+    rf_guard *guard = &c->guard;
+    RF_TRY(rf_guard_job(guard, c->engine, o->inputs, o->input_count));
+    RF_TRY(rf_guard_input(guard, "--calibration", o->calibration));
+    RF_TRY(rf_guard_input(guard, "--templates", o->templates));
+    RF_TRY(rf_guard_input(guard, "--answer-lengths", o->answer_lengths));
+    for (int i = 0; i < o->file_count; i++) RF_TRY(rf_guard_input(guard, "--tasks", o->files[i]));
+
+    RF_TRY(rf_guard_output(guard, "--map-out", o->map_out));
+    RF_TRY(rf_guard_output(guard, "--prompts-out", o->prompts_out));
+    RF_TRY(rf_guard_log(guard, "--csv", o->csv));
+    return o->csv ? rf_table_check_file(&rf_eval_format, o->csv, &(int){0}) : RF_OK;
 }
 
-rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_contest *c) {
+rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_eval_result *result,
+                          rf_contest *c) {
     rf_world *world = &engine->world;
+    *result = (rf_eval_result){.rows.format = &rf_eval_format};
     *c = (rf_contest){.engine = engine,
                       .options = options,
                       .test = test,
@@ -82,18 +82,18 @@ rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, con
                       .origin = rf_origin_now(engine),
                       .methods = 1,
                       .specs = {{"dense"}},
-                      .rows = json_array()};
+                      .result = result};
     RF_TRY(agree_on_options(world, options));
     if (options->attention_count == 0) RF_TRY(add_method(c, "dense"));
     for (int i = 0; i < options->attention_count; i++) RF_TRY(add_method(c, options->attentions[i]));
     if (options->calibration && !memchr(c->calibrated, true, sizeof c->calibrated))
         rf_engine_note(engine, "none of the methods uses --calibration.");
     RF_TRY(read_map_place(c));
-    return rf_agree(world, world->rank == 0 ? check_files(options) : RF_OK);
+    return rf_agree(world, world->rank == 0 ? guard_files(c) : RF_OK);
 }
 
 /* On all ranks alike. */
-static rf_status check_memory(const rf_contest *c, rf_prompt_size size, rf_outputs outputs) {
+static rf_status check_memory(const rf_contest *c, rf_prompt_info size, rf_outputs outputs) {
     rf_power *powers = NULL;
     RF_TRY(RF_NEW(powers, c->engine->seats));
     rf_pass pass = {.lone = {.tokens = size.tokens, .generate = size.generate}};
@@ -109,37 +109,44 @@ static rf_status check_memory(const rf_contest *c, rf_prompt_size size, rf_outpu
 static rf_status try_method(rf_contest *c, int prompt, int method, rf_outputs outputs) {
     rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     rf_method_setup setup;
-    rf_status status = rf_method_open(c->engine, c->specs[method].text, rf_calibration_for(c, method),
-                                      c->sizes[prompt].tokens, &setup);
+    rf_status status =
+        rf_method_open(c->engine, c->specs[method].text, rf_calibration_for(c, method), c->info[prompt].tokens, &setup);
     attempt->used = rf_sparsity_describe(&setup.sparsity);
     attempt->calibration = setup.hash;
+    attempt->prunes = setup.sparsity.mix.of[RF_PRUNER].method != 0;
     outputs.methods = rf_sparsity_methods(&setup.sparsity);
     if (status == RF_OK) status = rf_pruning_check(&setup.sparsity, &c->engine->model->config, outputs);
+    if (status == RF_OK && c->engine->world.rank == 0 && setup.calibration.text[0])
+        status = rf_guard_input(&c->guard, "the calibration", setup.calibration.text);
     rf_method_close(c->engine, &setup);
-    RF_TRY(status);
-    return rf_agree(&c->engine->world, check_memory(c, c->sizes[prompt], outputs));
+    return rf_agree(&c->engine->world, status == RF_OK ? check_memory(c, c->info[prompt], outputs) : status);
 }
 
-/* The length chooses the calibration, which is dear to read. Where two lengths come to the same, so do all between. */
-static rf_status try_lengths(rf_contest *c, const int *by_length, int method, rf_outputs outputs) {
-    for (int low = 0, high = c->prompts - 1; low < c->prompts - 1; low = high, high = c->prompts - 1) {
-        const rf_attempt *known = rf_attempt_of(c, by_length[low], method);
-        for (;; high = (low + high) / 2) {
-            const rf_attempt *other = rf_attempt_of(c, by_length[high], method);
-            if (!other->used.text[0]) RF_TRY(try_method(c, by_length[high], method, outputs));
-            if (high == low + 1 || (rf_same(known->used.text, other->used.text) &&
-                                    rf_same(known->calibration.text, other->calibration.text)))
-                break;
-        }
-        for (int i = low + 1; i < high; i++) *rf_attempt_of(c, by_length[i], method) = *known;
+static bool same_setup(const rf_attempt *a, const rf_attempt *b) {
+    return rf_same(a->used.text, b->used.text) && rf_same(a->calibration.text, b->calibration.text);
+}
+
+/* The length chooses the calibration, which is dear to read. So this bisects the places in `by_length` between two that
+ * have been tried: where those came to the same, so do all between them. */
+static rf_status try_between(rf_contest *c, const int *by_length, int low, int high, int method, rf_outputs outputs) {
+    if (high - low < 2) return RF_OK;
+    const rf_attempt *shortest = rf_attempt_of(c, by_length[low], method);
+    const rf_attempt *longest = rf_attempt_of(c, by_length[high], method);
+    if (same_setup(shortest, longest)) {
+        for (int i = low + 1; i < high; i++) *rf_attempt_of(c, by_length[i], method) = *shortest;
+        return RF_OK;
     }
-    return RF_OK;
+
+    const int middle = (low + high) / 2;
+    RF_TRY(try_method(c, by_length[middle], method, outputs));
+    RF_TRY(try_between(c, by_length, low, middle, method, outputs));
+    return try_between(c, by_length, middle, high, method, outputs);
 }
 
 static int shorter(const void *left, const void *right, void *context) {
-    const rf_prompt_size *sizes = context;
+    const rf_prompt_info *info = context;
     const int a = *(const int *)left, b = *(const int *)right;
-    return sizes[a].tokens != sizes[b].tokens ? sizes[a].tokens - sizes[b].tokens : b - a;
+    return info[a].tokens != info[b].tokens ? info[a].tokens - info[b].tokens : b - a;
 }
 
 static void silence_engine(const rf_contest *c) {
@@ -149,22 +156,23 @@ static void silence_engine(const rf_contest *c) {
 /* Only the longest prompt's warnings are passed on. */
 static rf_status try_methods(rf_contest *c, int *by_length, rf_outputs outputs) {
     for (int i = 0; i < c->prompts; i++) by_length[i] = i;
-    qsort_r(by_length, (size_t)c->prompts, sizeof *by_length, shorter, c->sizes);
+    qsort_r(by_length, (size_t)c->prompts, sizeof *by_length, shorter, c->info);
     c->longest = by_length[c->prompts - 1];
     for (int method = 0; method < c->methods; method++) RF_TRY(try_method(c, c->longest, method, outputs));
     silence_engine(c);
     for (int method = 0; method < c->methods && c->prompts > 1; method++) {
         RF_TRY(try_method(c, by_length[0], method, outputs));
-        RF_TRY(try_lengths(c, by_length, method, outputs));
+        RF_TRY(try_between(c, by_length, 0, c->prompts - 1, method, outputs));
     }
     return RF_OK;
 }
 
 rf_status rf_contest_check(rf_contest *c, rf_outputs outputs) {
     rf_world *world = &c->engine->world;
+    RF_TRY(rf_engine_hash_weights(c->engine));
     RF_TRY(rf_broadcast(world, 0, &c->prompts, sizeof c->prompts));
-    RF_TRY(rf_agree(world, c->sizes ? RF_OK : RF_NEW(c->sizes, c->prompts)));
-    RF_TRY(rf_broadcast(world, 0, c->sizes, (size_t)c->prompts * sizeof *c->sizes));
+    RF_TRY(rf_agree(world, c->info ? RF_OK : RF_NEW(c->info, c->prompts)));
+    RF_TRY(rf_broadcast(world, 0, c->info, (size_t)c->prompts * sizeof *c->info));
     RF_TRY(rf_agree(world, RF_NEW(c->attempts, (int64_t)c->prompts * c->methods)));
     int *by_length = NULL;
     rf_status status = rf_agree(world, RF_NEW(by_length, c->prompts));
@@ -181,7 +189,7 @@ rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **res
     rf_status status =
         rf_method_open(engine, c->specs[heat->method].text, rf_calibration_for(c, heat->method), heat->tokens, &setup);
     if (status == RF_OK) status = rf_pass_open(engine, heat->prompt, &setup.sparsity, heat->outputs, &pass);
-    if (status == RF_OK) rf_pass_run(engine, &pass, &heat->observer);
+    if (status == RF_OK) status = rf_pass_run(engine, &pass, &heat->observer);
     if (status == RF_OK && result) status = rf_collect_result(engine, &pass, &setup, result);
     if (status == RF_OK && heat->after)
         status = rf_agree(&engine->world, pass.seated ? heat->after(heat->observer.context, &pass.prefill) : RF_OK);
@@ -198,13 +206,15 @@ static void show_progress(const rf_contest *c) {
 
 /* A short prompt pages the weights in and loads every kernel. Each of the ring's seats gets a share of it. */
 rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
+    const size_t attempts = (size_t)c->prompts * (size_t)c->methods;
+    RF_TRY(rf_broadcast(&c->engine->world, 0, c->attempts, attempts * sizeof *c->attempts));
     silence_engine(c);
     for (int prompt = 0; prompt < c->prompts; prompt++)
         for (int method = 0; method < c->methods; method++)
-            c->tokens_to_run += rf_attempt_of(c, prompt, method)->done ? 0 : c->sizes[prompt].tokens;
+            c->tokens_to_run += rf_attempt_of(c, prompt, method)->done ? 0 : c->info[prompt].tokens;
     if (c->tokens_to_run == 0) return RF_OK;
 
-    const int tokens = c->sizes[c->longest].tokens;
+    const int tokens = c->info[c->longest].tokens;
     rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->seats)};
     rf_status status = rf_agree(&c->engine->world, RF_NEW(prompt.ids, prompt.count));
     for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
@@ -216,28 +226,35 @@ rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
     return status;
 }
 
-void rf_contest_record(rf_contest *c, int prompt, int method, const rf_result *result) {
+rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t *ids, const rf_result *result) {
     rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     attempt->done = true;
     attempt->score = NAN;
-    attempt->seconds = result->prefill_seconds;
-    attempt->select_seconds = result->select_seconds;
     attempt->tiles_scored = (double)result->tiles_scored;
     attempt->tiles_kept = (double)result->tiles_kept;
-    c->tokens_run += c->sizes[prompt].tokens;
+    attempt->seconds = result->prefill_seconds;
+    attempt->select_seconds = result->select_seconds;
+    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->seats;
+    c->tokens_run += c->info[prompt].tokens;
     show_progress(c);
+    (void)ids;
+    return RF_OK;
 }
 
-rf_status rf_contest_close(rf_contest *c, rf_status status, json_t *result) {
+rf_status rf_contest_close(rf_contest *c, rf_status status) {
+    rf_world *world = &c->engine->world;
     rf_engine_conclude(c->engine, status);
     c->engine->callbacks = c->callbacks;
-    const bool has_rows = json_array_size(c->rows) > 0;
-    if (has_rows) json_object_set(result, "rows", c->rows);
-    if (status == RF_OK)
-        status =
-            rf_agree(&c->engine->world, has_rows && c->options->csv ? rf_card_write(c->options->csv, c->rows) : RF_OK);
-    json_decref(c->rows);
-    free(c->sizes);
+    if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_contest_save_rows(c) : RF_OK);
+    rf_guard_close(&c->guard);
+    free(c->template_kwargs);
+    free(c->info);
     free(c->attempts);
     return rf_engine_conclude(c->engine, status);
+}
+
+void rf_eval_result_free(rf_eval_result *result) {
+    rf_table_free(&result->rows);
+    json_decref(result->answers);
+    rf_log_close(&result->log);
 }

@@ -2,7 +2,6 @@
 #ifndef RF_LAUNCH_EVAL_CONTEST_H
 #define RF_LAUNCH_EVAL_CONTEST_H
 
-#include "launch/eval/card.h"
 #include "launch/eval/eval.h"
 #include "launch/outputs.h"
 #include "launch/result.h"
@@ -12,15 +11,20 @@
 typedef struct {
     rf_sparsity_name used;
     rf_label calibration; /* its hash, or empty */
+    bool prunes;
 
     bool done;
+    bool seen;    /* the calibration was fitted on this text */
     double score; /* from 0 to 1, or NaN */
-    double seconds, select_seconds, tiles_scored, tiles_kept;
+    double tiles_scored, tiles_kept;
+    double seconds, select_seconds; /* NaN if they were taken on other hardware */
+    double linear_seconds;          /* a seat's mean, in projections, MLP and head; NaN if unknown */
 } rf_attempt;
 
 typedef struct {
     int tokens, generate;
-} rf_prompt_size;
+    uint64_t digest; /* of its ids and its right answers */
+} rf_prompt_info;
 
 typedef struct {
     rf_engine *engine;
@@ -29,17 +33,22 @@ typedef struct {
     rf_callbacks callbacks; /* the engine's own, which are silenced while the methods run */
     rf_origin origin;
 
+    /* On rank 0. */
+    rf_guard guard;
+    char *template_kwargs; /* as they are used, or NULL */
+    rf_label generation;   /* a hash of the model's rules for answers; empty where none are generated */
+
     int methods; /* the first is dense */
     rf_sparsity_name specs[RF_MOST_CONTENDERS];
     bool calibrated[RF_MOST_CONTENDERS];
     int map_layer, map_head;
 
     int prompts, longest; /* the first prompt of the greatest length */
-    rf_prompt_size *sizes;
+    rf_prompt_info *info;
     rf_attempt *attempts;
     double tokens_to_run, tokens_run;
 
-    json_t *rows; /* on rank 0 */
+    rf_eval_result *result;
 } rf_contest;
 
 static inline rf_attempt *rf_attempt_of(const rf_contest *c, int prompt, int method) {
@@ -58,13 +67,15 @@ static inline const char *rf_calibration_for(const rf_contest *c, int method) {
 /* These are collective, and come in this order. Close a contest after a failure too. */
 
 /* Checks the options and the outputs' paths. */
-rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_contest *c);
+rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_eval_result *result,
+                          rf_contest *c);
 
-/* Rank 0 has set `prompts` and `sizes`, which the contest frees. Refuses a method or a calibration that any of those
+/* Rank 0 has set `prompts` and `info`, which the contest frees. Refuses a method or a calibration that any of those
  * lengths would, and a prompt that does not fit in memory. */
 rf_status rf_contest_check(rf_contest *c, rf_outputs outputs);
 
-/* Runs each method once on a short prompt, unless every attempt is done. From here on the engine is silent. */
+/* Tells all ranks which attempts rank 0 has recalled. Unless that is all of them, it runs each method once on a short
+ * prompt. From here on the engine is silent. */
 rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs);
 
 /* One prefill of ids that all ranks hold. The method is set up for `tokens`. `after` is called on the ranks that took
@@ -82,21 +93,24 @@ rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **res
 /* For --map, which it ignores if that was not given. The prompt is the longest, and rank 0's. */
 rf_status rf_contest_map(rf_contest *c, const rf_prompt *prompt);
 
-/* Hands the rows over, writes --csv, and frees the rest. Returns the outcome of the whole. */
-rf_status rf_contest_close(rf_contest *c, rf_status status, json_t *result);
+/* Adds the rows to --csv, and frees all but the result. Returns the outcome of the whole. */
+rf_status rf_contest_close(rf_contest *c, rf_status status);
 
-/* The rest is not collective. */
+/* The rest is for rank 0 alone. */
 
-/* Takes an attempt's times and tiles from its result, and reports the progress. */
-void rf_contest_record(rf_contest *c, int prompt, int method, const rf_result *result);
+/* Takes an attempt's times and tiles from its result, and reports the progress. ids: the prompt's. */
+rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t *ids, const rf_result *result);
 
 typedef struct {
     const char *task, *metric;
     double length, depth; /* or NaN */
 } rf_part;
 
-/* On rank 0. Adds a row for each method, over the prompts whose weights are above zero, and returns the first's place.
- * The weights are those of the scores. weights: [prompts]. */
-size_t rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights);
+/* Adds a row for each method, over the prompts whose weights are above zero. The weights are those of the scores.
+ * weights: [prompts]. */
+rf_status rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights);
+
+/* Adds the rows to --csv, if that was given. */
+rf_status rf_contest_save_rows(const rf_contest *c);
 
 #endif

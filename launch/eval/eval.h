@@ -3,8 +3,8 @@
 #ifndef RF_LAUNCH_EVAL_EVAL_H
 #define RF_LAUNCH_EVAL_EVAL_H
 
-#include <jansson.h>
-
+#include "base/log.h"
+#include "launch/eval/table.h"
 #include "ringfill.h"
 
 enum { RF_MOST_CONTENDERS = 65 }; /* dense included */
@@ -14,6 +14,7 @@ typedef struct {
     const char *const *attentions;
     int attention_count;
     const char *prune, *calibration, *csv, *map, *map_out;
+    bool resume;
 
     /* perplexity: the texts. needle: the haystack, if any. */
     const rf_input *inputs;
@@ -23,6 +24,7 @@ typedef struct {
 
     /* needle and tasks. Zero means the default. */
     bool chat;
+    const char *template_kwargs;
     int generate, samples;
     const char *prompts_out;
 
@@ -35,12 +37,19 @@ typedef struct {
     const char *const *files;
     int file_count;
     const char *encoding, *templates, *answer_lengths, *metric, *out;
-    bool resume;
 } rf_eval_options;
 
-/* Collective. On rank 0 it adds to `result` an array "rows", as launch/eval/card.h has them, if it got that far. The
- * needle test also adds "answers". */
-typedef rf_status rf_eval(rf_engine *engine, const rf_eval_options *options, json_t *result);
+/* Only rank 0's holds anything. */
+typedef struct {
+    rf_table rows;   /* if it got that far */
+    json_t *answers; /* of the needle test */
+    rf_log log;      /* of the work that was done. Remove it once the rows have reached the user. */
+} rf_eval_result;
+
+void rf_eval_result_free(rf_eval_result *result);
+
+/* Collective. Free the result after a failure too. */
+typedef rf_status rf_eval(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result);
 
 rf_eval rf_eval_perplexity, rf_eval_needle, rf_eval_tasks;
 

@@ -43,7 +43,9 @@ static rf_status write_map(const rf_contest *c, rf_map *map) {
         json_array_append_new(specs, json_string(c->specs[method].text));
     map->about = json_pack("{ss ss si si si so}", "weights", origin.weights, "hardware", origin.hardware, "layer",
                            c->map_layer, "head", c->map_head, "tokens", map->tokens, "attention", specs);
-    rf_card_set_text(map->about, "model", c->options->model);
+    const rf_eval_row *row = c->result->rows.rows[0]; /* in which the model's name is UTF-8 */
+    json_object_set_new(map->about, "model", json_string(row->model));
+    rf_provenance_put(rf_checkpoint_provenance(c->engine->model), map->about);
     char *about = json_dumps(map->about, 0);
     if (!about) return rf_fail("out of host memory for the map.");
     const rf_stored_tensor kept = {"kept", RF_I32, 3, {map->methods, map->blocks, map->words}, map->bits};
@@ -141,14 +143,19 @@ double rf_map_share(const rf_map *map, int method, int first_block, int first_ti
     return causal > 0 ? (double)kept / (double)causal : NAN;
 }
 
+static const char *text_about(const rf_map *map, const char *name) {
+    const char *text = json_string_value(json_object_get(map->about, name));
+    return text ? text : "";
+}
+
 void rf_map_print(const rf_map *map) {
-    const char *caveat = rf_card_caveat(map->about);
+    const char *caveat = rf_caveat(text_about(map, "weights"), text_about(map, "hardware"));
+    const double layer = json_number_value(json_object_get(map->about, "layer"));
+    const double head = json_number_value(json_object_get(map->about, "head"));
     printf("%s, layer %.0f, head %.0f, %s tokens%s%s%s\n\nkept %%  attention\n",
-           rf_shown_id(rf_card_text(map->about, "model")).text, rf_card_number(map->about, "layer"),
-           rf_card_number(map->about, "head"), rf_grouped(map->tokens).text, caveat[0] ? " (" : "", caveat,
-           caveat[0] ? ")" : "");
+           rf_shown_id(text_about(map, "model")).text, layer, head, rf_grouped(map->tokens).text, caveat[0] ? " (" : "",
+           caveat, caveat[0] ? ")" : "");
     for (int method = 0; method < map->methods; method++)
         printf("%6.1f  %s\n", 100 * rf_map_share(map, method, 0, 0, INT_MAX),
                rf_shown_id(rf_map_method(map, method)).text);
-    fflush(stdout);
 }

@@ -2,6 +2,7 @@
 #include "calib/judge/needle.h"
 
 #include <math.h>
+#include <xxhash.h>
 
 #include "launch/eval/quiz.h"
 
@@ -18,8 +19,7 @@ typedef struct {
     int samples, needles;
     rf_prompt hay;
     rf_haystack haystack;
-    rf_needle_prompt asked; /* the question in hand, without its ids */
-    json_t *answers;
+    rf_needle_prompt *asked; /* by question, once composed, without the ids */
 } job;
 
 /* names: the choices, or NULL for counts up to `most`. */
@@ -84,6 +84,7 @@ static rf_status read_haystack(job *j) {
     rf_status status = o->input_count ? RF_OK : rf_needle_filler((uint64_t)o->seed, &filler);
     rf_input input = o->input_count ? o->inputs[0] : (rf_input){.text = filler.at};
     input.chat = o->chat;
+    input.chat_template_kwargs = j->contest.template_kwargs;
     if (status == RF_OK) status = rf_read_prompt(reader, &input, &(rf_truncation){0}, &j->hay);
     free(filler.at);
     RF_TRY(status);
@@ -105,12 +106,28 @@ static rf_status compose(void *context, int question, rf_prompt *prompt) {
     if (wanted.tokens <= 0)
         return rf_refuse("--length %d includes the %d tokens of the answer, so it must be longer.",
                          length_of(j, question), length_of(j, question) - wanted.tokens);
-    const rf_status status = rf_needle_make(&j->haystack, wanted, &j->asked);
-    prompt->ids = j->asked.ids.at;
-    prompt->count = (int64_t)j->asked.ids.count;
+    rf_needle_prompt *asked = &j->asked[question];
+    const rf_status status = rf_needle_make(&j->haystack, wanted, asked);
+    prompt->ids = asked->ids.at;
+    prompt->count = (int64_t)asked->ids.count;
+    asked->ids = (rf_ids){0};
     snprintf(prompt->id, sizeof prompt->id, "%s-%d-%d-%d", rf_needle_names[wanted.kind], length_of(j, question),
              wanted.depth, wanted.sample);
     return status == RF_BAD_INPUT ? rf_refuse("--length %d: %s", length_of(j, question), rf_last_error()) : status;
+}
+
+/* The digest leaves out the head of a chat's template, which may hold today's date. */
+static rf_status measure(job *j, int question) {
+    rf_prompt prompt = {0};
+    const rf_status status = compose(j, question, &prompt);
+    if (status == RF_OK) {
+        const int generate = length_of(j, question) - (int)prompt.count;
+        const size_t bytes = (size_t)(prompt.count - j->hay.lead) * sizeof *prompt.ids;
+        const uint64_t digest = XXH64(prompt.ids + j->hay.lead, bytes, (uint64_t)generate);
+        j->contest.info[question] = (rf_prompt_info){(int)prompt.count, generate, digest};
+    }
+    free(prompt.ids);
+    return status;
 }
 
 static rf_status prepare(void *context) {
@@ -118,55 +135,69 @@ static rf_status prepare(void *context) {
     rf_contest *c = &j->contest;
     RF_TRY(read_grid(j));
     RF_TRY(read_haystack(j));
-    RF_TRY(RF_NEW(c->sizes, c->prompts));
-    for (int question = 0; question < c->prompts; question++) {
-        rf_prompt prompt = {0};
-        const rf_status status = compose(j, question, &prompt);
-        free(prompt.ids);
-        RF_TRY(status);
-        c->sizes[question] = (rf_prompt_size){(int)prompt.count, length_of(j, question) - (int)prompt.count};
+    RF_TRY(RF_NEW(c->info, c->prompts));
+    RF_TRY(RF_NEW(j->asked, c->prompts));
+    for (int question = 0; question < c->prompts; question++) RF_TRY(measure(j, question));
+    c->result->answers = json_array();
+    return RF_OK;
+}
+
+/* The answers stand in the order of the turns, whichever job gave them. */
+static rf_status list_answer(const rf_contest *c, int question, int method, json_t *line) {
+    json_t *answers = c->result->answers;
+    int turn = 0;
+    while (rf_method_at_turn(c, question, turn) != method) turn++;
+    const size_t place = (size_t)question * (size_t)c->methods + (size_t)turn;
+    for (size_t size = json_array_size(answers); size <= place; size++) json_array_append_new(answers, json_null());
+    return json_array_set_new(answers, place, line) == 0 ? RF_OK : rf_fail("out of host memory for the answers.");
+}
+
+static rf_status mark(void *context, int question, int method, const char *answer) {
+    const job *j = context;
+    const rf_contest *c = &j->contest;
+    const rf_needle_case cell = case_of(j, question);
+    const rf_needle_prompt *asked = &j->asked[question];
+    const double score = rf_needle_score(asked, answer);
+    rf_attempt_of(c, question, method)->score = score;
+
+    json_t *values = json_array();
+    for (int i = 0; i < asked->value_count; i++) json_array_append_new(values, json_string(asked->values[i]));
+    json_t *line = json_pack("{ss si si si ss so ss sf}", "task", rf_needle_names[cell.kind], "length",
+                             length_of(j, question), "depth", cell.depth, "sample", cell.sample, "attention",
+                             c->specs[method].text, "expected", values, "text", answer, "score", 100 * score);
+    return list_answer(c, question, method, line);
+}
+
+/* The rows of one kind and length, and then those of each of its depths. */
+static rf_status add_part(job *j, int first, double *weights) {
+    rf_contest *c = &j->contest;
+    const int end = first + per_length(j);
+    rf_part part = {rf_needle_names[case_of(j, first).kind], "match-all", length_of(j, first), NAN};
+    for (int i = 0; i < c->prompts; i++) weights[i] = i >= first && i < end;
+    RF_TRY(rf_contest_add_rows(c, part, weights));
+    for (int cell = first; cell < end; cell += j->samples) {
+        for (int i = first; i < end; i++) weights[i] = i >= cell && i < cell + j->samples;
+        part.depth = case_of(j, cell).depth;
+        RF_TRY(rf_contest_add_rows(c, part, weights));
     }
     return RF_OK;
 }
 
-static rf_status mark(void *context, int question, int method, const char *answer) {
-    job *j = context;
-    const rf_needle_case asked = case_of(j, question);
-    const double score = rf_attempt_of(&j->contest, question, method)->score = rf_needle_score(&j->asked, answer);
-    json_t *values = json_array();
-    for (int i = 0; i < j->asked.value_count; i++) json_array_append_new(values, json_string(j->asked.values[i]));
-    json_t *line = json_pack("{ss si si si ss so ss sf}", "task", rf_needle_names[asked.kind], "length",
-                             length_of(j, question), "depth", asked.depth, "sample", asked.sample, "attention",
-                             j->contest.specs[method].text, "expected", values, "text", answer, "score", 100 * score);
-    return json_array_append_new(j->answers, line) == 0 ? RF_OK : rf_fail("out of host memory for the answers.");
-}
-
-static void add_part(job *j, int first, int count, double *weights) {
-    rf_contest *c = &j->contest;
-    const rf_needle_case asked = case_of(j, first);
-    for (int i = 0; i < c->prompts; i++) weights[i] = i >= first && i < first + count;
-    rf_contest_add_rows(c, (rf_part){rf_needle_names[asked.kind], "match-all", length_of(j, first), NAN}, weights);
-    for (int cell = first; cell < first + count; cell += j->samples) {
-        for (int i = first; i < first + count; i++) weights[i] = i >= cell && i < cell + j->samples;
-        const rf_part part = {rf_needle_names[asked.kind], "match-all", length_of(j, cell), case_of(j, cell).depth};
-        rf_contest_add_rows(c, part, weights);
-    }
-}
-
-static void add_rows(void *context, double *weights) {
+static rf_status add_rows(void *context, double *weights) {
     job *j = context;
     rf_contest *c = &j->contest;
-    for (int first = 0; first < c->prompts; first += per_length(j)) add_part(j, first, per_length(j), weights);
+    for (int first = 0; first < c->prompts; first += per_length(j)) RF_TRY(add_part(j, first, weights));
+    if (c->prompts == per_length(j)) return RF_OK;
     for (int i = 0; i < c->prompts; i++) weights[i] = 1;
-    if (c->prompts > per_length(j)) rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "match-all", NAN, NAN}, weights);
+    return rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "match-all", NAN, NAN}, weights);
 }
 
-rf_status rf_eval_needle(rf_engine *engine, const rf_eval_options *options, json_t *result) {
-    job j = {.answers = json_array()};
-    rf_status status = rf_contest_open(engine, options, "needle", &j.contest);
+rf_status rf_eval_needle(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
+    job j = {0};
+    rf_status status = rf_contest_open(engine, options, "needle", result, &j.contest);
     if (status == RF_OK) status = rf_quiz_run(&j.contest, &(rf_quiz){prepare, NULL, compose, mark, add_rows, &j});
-    status = rf_contest_close(&j.contest, status, result);
-    json_object_set_new(result, "answers", j.answers);
+    status = rf_contest_close(&j.contest, status);
     free(j.hay.ids);
+    free(j.asked);
     return status;
 }

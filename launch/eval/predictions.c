@@ -1,160 +1,163 @@
 #include "launch/eval/predictions.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <math.h>
-#include <sys/file.h>
 #include <unistd.h>
-#include <xxhash.h>
 
-#include "base/json_lines.h"
-#include "base/sizes.h"
+#include "base/provenance.h"
+#include "launch/eval/resume.h"
 
-enum { VERSION = 1 };
-
-rf_status rf_predictions_lock(const char *out, int *lock) {
-    RF_TRY(rf_make_folders(out));
-    *lock = open(out, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (*lock < 0) return rf_refuse("cannot write in %s: %s.", out, strerror(errno));
-    if (flock(*lock, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return RF_OK;
-    return rf_refuse("another job is writing in %s. Wait for it, or give another --out.", out);
-}
-
-static rf_status cannot_write(const char *path) { return rf_fail("cannot write %s: %s.", path, strerror(errno)); }
-
-static rf_status find_path(const rf_predictions *p, rf_path *path) {
-    rf_sparsity_name folder = p->contest->specs[p->method];
-    for (char *c = folder.text; *c; c++)
-        if (!isalnum((unsigned char)*c) && !strchr("+=.,-", *c)) *c = '_';
-    RF_TRY(rf_path_format(path, "%s/%s", p->contest->options->out, folder.text));
-    RF_TRY(rf_make_folders(path->text));
-    return rf_path_format(path, "%s/%s/%s.jsonl", p->contest->options->out, folder.text, p->file->name);
-}
+static const rf_log_format FORMAT = {
+    .first_key = "pred", .noun = "a prediction", .flag = "--out", .ascii = true, .exact = true};
 
 static rf_attempt *attempt_at(const rf_predictions *p, int question) {
     return rf_attempt_of(p->contest, p->first + question, p->method);
 }
 
-/* It stands for all that decides an answer. Users' files hold digests, so this recipe must never change. */
-static rf_label digest_of(const rf_predictions *p, int question) {
-    const rf_attempt *attempt = attempt_at(p, question);
-    char settings[sizeof attempt->used + 2 * sizeof(rf_label)];
-    snprintf(settings, sizeof settings, "%s %s %s", p->contest->origin.fingerprint.text, attempt->used.text,
-             attempt->calibration.text);
-    return rf_hex(XXH64(settings, strlen(settings), p->file->questions[question].digest));
+/* LongBench v2's "pred" is the letter alone. */
+static const char *answer_field(const rf_task_file *file) {
+    return file->format == RF_LONGBENCH_V2 ? "response" : "pred";
 }
 
-/* Times from other hardware cannot be set beside this job's. */
-static json_t *hardware_of(const rf_engine *engine) {
-    const rf_device *device = engine->device;
-    return json_sprintf("%d x %s, %s, %s, %d threads", engine->seats, device->name, rf_dtype_name(device->dtype),
-                        device->kernel, device->on_host ? engine->threads : 1);
+/* ---- Lines of the first release, which have no provenance ---- */
+
+static bool is_of_first_release(const json_t *record) { return !rf_provenance_get(record).weights_hash; }
+
+/* Its answers spell out their special tokens, which no benchmark scores. */
+static rf_status drop_special_tokens(const rf_tokenizer *tokenizer, const char *answer, char **text) {
+    rf_encoding tokens;
+    RF_TRY(rf_tokenizer_encode_part(tokenizer, "it", answer, strlen(answer), (rf_text_place){0}, &tokens));
+    int64_t kept = 0;
+    for (int64_t i = 0; i < tokens.count; i++)
+        if (!rf_tokenizer_is_special(tokenizer, tokens.ids[i])) tokens.ids[kept++] = tokens.ids[i];
+    const rf_status status =
+        kept < tokens.count ? rf_tokenizer_decode(tokenizer, tokens.ids, kept, text, &(size_t){0}) : RF_OK;
+    free(tokens.ids);
+    return status;
 }
 
-static rf_status mark(const rf_predictions *p, int question, const char *answer) {
-    const rf_question *asked = &p->file->questions[question];
-    return rf_score(p->file->rules, answer, asked->references, json_object_get(asked->fields, "all_classes"),
-                    &attempt_at(p, question)->score);
+/* It named the file by the task's file alone, up to the first dot. */
+static bool starts_with_our_question(const rf_predictions *p, const char *path) {
+    json_t *line = json_load_file(path, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL);
+    const json_t *record = json_object_get(line, "ringfill");
+    const char *digest = json_string_value(json_object_get(record, "digest"));
+    const bool ours = digest && is_of_first_release(record) &&
+                      rf_same(digest, rf_attempt_digest(p->contest, p->first, p->method).text);
+    json_decref(line);
+    return ours;
 }
+
+/* ---- Reading ---- */
 
 static rf_status take_line(void *context, int number, json_t *line) {
-    const rf_predictions *p = context;
-    const char *answer = NULL, *digest = NULL;
-    json_t *hardware = NULL;
-    int version = 0, question = -1;
-    rf_attempt old = {0};
+    rf_predictions *p = context;
+    const rf_contest *c = p->contest;
+    json_t *record = json_object_get(line, "ringfill");
+    const char *answer = NULL;
+    int question = -1;
     (void)number;
-    if (json_unpack(line, "{ss s{si si ss so sF sF sF sF}}", "pred", &answer, "ringfill", "version", &version,
-                    "question", &question, "digest", &digest, "hardware", &hardware, "seconds", &old.seconds,
-                    "select_seconds", &old.select_seconds, "tiles_scored", &old.tiles_scored, "tiles_kept",
-                    &old.tiles_kept) != 0 ||
-        version != VERSION || question < 0)
-        return rf_refuse("it is not a prediction of this ringfill's. Give another --out.");
+    p->empty = false;
+    if (json_unpack(line, "{ss s{si}}", answer_field(p->file), &answer, "ringfill", "question", &question) != 0 ||
+        question < 0)
+        return rf_refuse("it is not a prediction of ringfill's for this task. Give another --out.");
+    if (!c->options->resume)
+        return rf_refuse("it is an earlier job's prediction. Add --resume to go on from there, or give another --out.");
     if (question >= p->file->count) return RF_OK;
-    if (!rf_same(digest, digest_of(p, question).text))
-        return rf_refuse(
-            "it comes from another question, model or flags. Resume with the same, or give another --out.");
 
     rf_attempt *attempt = attempt_at(p, question);
     if (attempt->done) return rf_refuse("it answers an earlier line's question, which would count twice. Remove it.");
-    json_t *here = hardware_of(p->contest->engine);
-    old.seconds = json_equal(hardware, here) ? old.seconds : NAN;
-    json_decref(here);
-    old.used = attempt->used;
-    old.calibration = attempt->calibration;
-    old.done = true;
-    *attempt = old;
-    return mark(p, question, answer);
-}
+    if (rf_attempt_recall(c, p->first + question, p->method, record) != RF_OK)
+        return rf_refuse("%s Resume with the same, or give another --out.", rf_last_error());
 
-/* A job that was killed may have left the start of a line, which goes. */
-static rf_status take_lines(const rf_predictions *p, const char *path, const char *text, size_t bytes) {
-    static const char opening[] = "{\"pred\": ";
-    if (bytes > 0 && !p->contest->options->resume)
-        return rf_refuse("%s holds predictions. Add --resume to go on from them, or give another --out.", path);
-    const char *last_end = memrchr(text, '\n', bytes), *tail = last_end ? last_end + 1 : text;
-    const size_t whole = (size_t)(tail - text);
-    json_t *last = json_loadb(tail, bytes - whole, 0, NULL);
-    const bool torn =
-        !last && strncmp(tail, opening, (size_t)rf_min((int64_t)(bytes - whole), sizeof opening - 1)) == 0;
-    json_decref(last);
-    RF_TRY(rf_json_lines(path, text, torn ? whole : bytes, take_line, (void *)p));
-    return !torn || truncate(path, (off_t)whole) == 0 ? RF_OK : cannot_write(path);
-}
-
-rf_status rf_predictions_recall(const rf_predictions *p) {
-    const rf_eval_options *o = p->contest->options;
-    rf_path path;
-    RF_TRY(find_path(p, &path));
-    const rf_named_file files[] = {{"--out", path.text}, {"--csv", o->csv}, {"--map-out", o->map_out}};
-    RF_TRY(rf_check_apart(files, 1, RF_COUNT(files), NULL, 0));
-    RF_TRY(rf_check_writable(path.text));
-    if (access(path.text, F_OK) != 0) return RF_OK;
-    char *text = NULL;
-    size_t bytes = 0;
-    RF_TRY(rf_read_file(path.text, &text, &bytes));
-    const rf_status status = take_lines(p, path.text, text, bytes);
-    free(text);
+    char *cleaned = NULL;
+    if (is_of_first_release(record)) RF_TRY(drop_special_tokens(c->engine->reader.tokenizer, answer, &cleaned));
+    const rf_status status = rf_task_score(p->file, question, cleaned ? cleaned : answer, &attempt->score);
+    free(cleaned);
     return status;
 }
 
-static json_t *line_of(const rf_predictions *p, int question, const char *answer) {
-    const rf_question *asked = &p->file->questions[question];
-    const rf_attempt *attempt = attempt_at(p, question);
-    json_t *line = p->file->ruler ? json_pack("{ss si ss sO s{} si si}", "pred", answer, "index", question, "input", "",
-                                              "outputs", asked->references, "others", "truncation", -1, "length", -1)
-                                  : json_pack("{ss sO sn si sn}", "pred", answer, "answers", asked->references,
-                                              "all_classes", "length", -1, "_id");
-    const char *name = NULL;
-    json_t *value = NULL;
-    json_object_foreach(asked->fields, name, value) {
-        const bool ours = rf_same(name, "pred") || rf_same(name, "answers") || rf_same(name, "outputs");
-        if (!ours && !json_is_null(value) && json_object_get(line, name)) json_object_set(line, name, value);
+static rf_status find_path(const rf_predictions *p, rf_path *path) {
+    rf_sparsity_name method = p->contest->specs[p->method];
+    for (char *c = method.text; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr("+=.,-", *c)) *c = '_';
+    rf_path folder, earlier;
+    RF_TRY(rf_path_format(&folder, "%s/%s", p->contest->options->out, method.text));
+    RF_TRY(rf_make_folders(folder.text));
+    RF_TRY(rf_path_format(path, "%s/%s.jsonl", folder.text, p->file->name));
+    if (access(path->text, F_OK) == 0) return RF_OK;
+
+    const char *name = basename(p->file->path);
+    RF_TRY(rf_path_format(&earlier, "%s/%.*s.jsonl", folder.text, (int)strcspn(name, "."), name));
+    if (starts_with_our_question(p, earlier.text)) *path = earlier;
+    return RF_OK;
+}
+
+rf_status rf_predictions_open(rf_predictions *p) {
+    rf_path path;
+    RF_TRY(find_path(p, &path));
+    RF_TRY(rf_guard_log(&p->contest->guard, "--out", path.text));
+    p->empty = true;
+    const rf_status status = rf_log_open(&p->log, &FORMAT, path.text, take_line, p);
+    if (status != RF_OK) p->empty = false;
+    return status;
+}
+
+void rf_predictions_close(rf_predictions *p) {
+    if (p->empty) rf_log_remove(&p->log);
+    rf_log_close(&p->log);
+}
+
+/* ---- Writing ---- */
+
+/* Gives the line the question's own value of each of these fields, where it has one. */
+static json_t *with_fields(json_t *line, const rf_question *asked, const char *const *names) {
+    for (; *names; names++) {
+        json_t *value = json_object_get(asked->fields, *names);
+        if (value && !json_is_null(value)) json_object_set(line, *names, value);
     }
-    json_object_set_new(line, "ringfill",
-                        json_pack("{si si ss so sf sf sI sI}", "version", VERSION, "question", question, "digest",
-                                  digest_of(p, question).text, "hardware", hardware_of(p->contest->engine), "seconds",
-                                  attempt->seconds, "select_seconds", attempt->select_seconds, "tiles_scored",
-                                  (json_int_t)attempt->tiles_scored, "tiles_kept", (json_int_t)attempt->tiles_kept));
     return line;
 }
 
-rf_status rf_predictions_add(const rf_predictions *p, int question, const char *answer) {
-    RF_TRY(mark(p, question, answer));
-    if (!p->contest->options->out) return RF_OK;
-    rf_path path;
-    RF_TRY(find_path(p, &path));
-    json_t *line = line_of(p, question, answer);
-    char *text = json_dumps(line, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(10));
-    json_decref(line);
-    if (!text) return rf_fail("out of host memory for a prediction.");
-    const size_t bytes = strlen(text) + 1;
-    text[bytes - 1] = '\n';
-    const int file = open(path.text, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    rf_status status = file < 0 ? cannot_write(path.text) : rf_append_lines(file, path.text, text, bytes);
-    if (status == RF_OK && fdatasync(file) != 0) status = cannot_write(path.text);
-    if (file >= 0) close(file);
-    free(text);
-    return status;
+static json_t *longbench_line(const rf_question *asked, const char *answer) {
+    json_t *line =
+        json_pack("{ss sO sn si sn}", "pred", answer, "answers", asked->references, "all_classes", "length", -1, "_id");
+    return with_fields(line, asked, (const char *const[]){"all_classes", "length", "_id", NULL});
+}
+
+static json_t *longbench_v2_line(const rf_question *asked, const char *answer) {
+    json_t *right = json_array_get(asked->references, 0);
+    const char letter[] = {rf_chosen_letter(answer), '\0'};
+    json_t *line = json_pack("{ss? ss sO sb}", "pred", letter[0] ? letter : NULL, "response", answer, "answer", right,
+                             "judge", rf_same(letter, json_string_value(right)));
+    return with_fields(line, asked,
+                       (const char *const[]){"_id", "domain", "sub_domain", "difficulty", "length", "question", NULL});
+}
+
+static json_t *ruler_line(const rf_question *asked, int question, const char *answer) {
+    json_t *line = json_pack("{ss si ss sO s{} si si}", "pred", answer, "index", question, "input", "", "outputs",
+                             asked->references, "others", "truncation", -1, "length", -1);
+    return with_fields(line, asked, (const char *const[]){"index", "input", "others", "truncation", "length", NULL});
+}
+
+static json_t *plain_line(const rf_question *asked, const char *answer) {
+    json_t *line = json_pack("{ss sO}", "pred", answer, "answers", asked->references);
+    return with_fields(line, asked, (const char *const[]){"id", "question", NULL});
+}
+
+rf_status rf_predictions_add(rf_predictions *p, int question, const char *answer) {
+    const rf_question *asked = &p->file->questions[question];
+    json_t *line = NULL;
+    switch (p->file->format) {
+    case RF_LONGBENCH: line = longbench_line(asked, answer); break;
+    case RF_LONGBENCH_V2: line = longbench_v2_line(asked, answer); break;
+    case RF_RULER: line = ruler_line(asked, question, answer); break;
+    case RF_PLAIN_ROWS: line = plain_line(asked, answer); break;
+    }
+    if (json_object_set_new(line, "ringfill",
+                            rf_attempt_record(p->contest, p->first + question, p->method, question))) {
+        json_decref(line);
+        return rf_fail("out of host memory for a prediction.");
+    }
+    RF_TRY(rf_log_add(&p->log, line));
+    p->empty = false;
+    return rf_log_sync(&p->log);
 }

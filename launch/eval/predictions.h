@@ -6,21 +6,24 @@
 #include "launch/eval/contest.h"
 #include "launch/eval/task_file.h"
 
-/* One method's answers to one file. */
+/* One method's answers to one file. Set the first four fields and zero the rest. */
 typedef struct {
-    const rf_contest *contest;
+    rf_contest *contest;
     const rf_task_file *file;
     int first; /* the contest's prompt that is the file's first question */
     int method;
+    rf_log log;
+    bool empty;
 } rf_predictions;
 
-/* Makes the folder, and keeps other jobs out of it until *lock is closed. */
-rf_status rf_predictions_lock(const char *out, int *lock);
+/* With --resume it fills in the attempts that the file holds; without, it refuses a file that holds any. Close it after
+ * a failure too. */
+rf_status rf_predictions_open(rf_predictions *p);
 
-/* With --resume it fills in the attempts that the file holds; without, it refuses a file that holds any. */
-rf_status rf_predictions_recall(const rf_predictions *p);
+/* Adds the line of an attempt that is done and scored. */
+rf_status rf_predictions_add(rf_predictions *p, int question, const char *answer);
 
-/* Scores an answer, whose attempt has its other figures, and with --out adds its line. */
-rf_status rf_predictions_add(const rf_predictions *p, int question, const char *answer);
+/* Leaves no empty file, on which a scorer would divide by zero. */
+void rf_predictions_close(rf_predictions *p);
 
 #endif

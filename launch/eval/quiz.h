@@ -6,17 +6,18 @@
 
 /* All of these are called on rank 0 alone, in this order. */
 typedef struct {
-    /* Reads and checks the questions, and sets the contest's `prompts` and `sizes`. */
+    /* Reads and checks the questions, and sets the contest's `prompts` and `info`. */
     rf_status (*prepare)(void *context);
-    /* May be NULL. Fills in the attempts that an earlier job made. */
+    /* For a quiz whose `mark` keeps the answers in files of its own: fills in the attempts that those hold. If it is
+     * NULL, the answers go to the job's log. */
     rf_status (*recall)(void *context);
-    /* Sets the id, ids and count of the prompt that `mark` then refers to. The caller frees the ids, after a failure
-     * too. Prompts are made when they are needed, since thousands of long ones would fill the memory. */
+    /* Sets the id, ids and count of a prompt. The caller frees the ids, after a failure too.
+     * Prompts are made when they are needed, since thousands of long ones would fill the memory. */
     rf_status (*compose)(void *context, int question, rf_prompt *prompt);
     /* Sets the score of an attempt whose other figures are in. */
     rf_status (*mark)(void *context, int question, int method, const char *answer);
     /* weights: [prompts], for its own use. */
-    void (*add_rows)(void *context, double *weights);
+    rf_status (*add_rows)(void *context, double *weights);
     void *context;
 } rf_quiz;
 

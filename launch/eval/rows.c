@@ -1,64 +1,125 @@
-/* Summing a contest's attempts up into the rows of a scorecard. */
+/* Summing a contest's attempts up into the rows of its table, and saving those. */
 #include <math.h>
-#include <stdio.h>
-#include <string.h>
+#include <stdarg.h>
 
 #include "launch/eval/contest.h"
 
+/* By how much a speed-up may pass what the kept tiles explain, and the times of equal work may differ. */
+static const double TILES_SLACK = 1.1, LOAD_SLACK = 1.2;
+
 typedef struct {
     int samples, longest;
-    double tokens, select_seconds, dense_tiles, tiles_scored, tiles_kept;
-    rf_ratio seconds; /* dense attention's over the method's */
+    double tokens, dense_tiles, tiles_scored, tiles_kept;
+    bool seen;
     rf_tally scores;
+    double dense_score;
+
+    /* Over the prompts on which both were timed. */
+    rf_ratio seconds; /* dense attention's over the method's */
+    double select_seconds;
+    double least_seconds;            /* if the tiles that were dropped cost nothing */
+    double dense_linear, own_linear; /* the times of the work that both did alike */
 } sums;
+
+/* Only a pruner shortens the projections, the MLP and the head. */
+static void add_times(sums *s, const rf_attempt *dense, const rf_attempt *own) {
+    const bool alike = !own->prunes && !isnan(dense->linear_seconds + own->linear_seconds);
+    const double fixed = alike ? dense->linear_seconds : 0;
+    rf_ratio_add(&s->seconds, dense->seconds, own->seconds);
+    s->select_seconds += own->select_seconds;
+    s->least_seconds += fixed + (dense->seconds - fixed) * own->tiles_kept / dense->tiles_scored;
+    s->dense_linear += fixed;
+    s->own_linear += alike ? own->linear_seconds : 0;
+}
 
 static sums sum_up(const rf_contest *c, const double *weights, int method) {
     sums s = {0};
     for (int prompt = 0; prompt < c->prompts; prompt++) {
         if (weights[prompt] <= 0) continue;
         const rf_attempt *dense = rf_attempt_of(c, prompt, 0), *own = rf_attempt_of(c, prompt, method);
-        if (s.samples++ == 0 || c->sizes[prompt].tokens > c->sizes[s.longest].tokens) s.longest = prompt;
-        s.tokens += c->sizes[prompt].tokens;
+        if (s.samples == 0 || c->info[prompt].tokens > c->info[s.longest].tokens) s.longest = prompt;
+        s.samples++;
+        s.tokens += c->info[prompt].tokens;
         s.dense_tiles += dense->tiles_scored;
         s.tiles_scored += own->tiles_scored;
         s.tiles_kept += own->tiles_kept;
-        if (!isnan(own->score)) rf_tally_add(&s.scores, own->score, dense->score, weights[prompt]);
-        if (isnan(dense->seconds + own->seconds)) continue;
-        rf_ratio_add(&s.seconds, dense->seconds, own->seconds);
-        s.select_seconds += own->select_seconds;
+        s.seen = s.seen || own->seen;
+        if (!isnan(dense->seconds + own->seconds)) add_times(&s, dense, own);
+        if (isnan(own->score)) continue;
+        rf_tally_add(&s.scores, own->score, dense->score, weights[prompt]);
+        s.dense_score += dense->score;
     }
     return s;
 }
 
-static void set_origin(const rf_contest *c, json_t *row) {
-    const rf_row origin = rf_origin_row(c->engine, &c->origin);
-    const char *const texts[][2] = {
-        {"test", c->test},           {"model", c->options->model},  {"weights", origin.weights},
-        {"dtype", origin.dtype},     {"hardware", origin.hardware}, {"kernel", origin.kernel},
-        {"started", origin.started}, {"commit", origin.commit},     {"device", c->engine->device->name}};
-    for (size_t i = 0; i < sizeof texts / sizeof *texts; i++) rf_card_set_text(row, texts[i][0], texts[i][1]);
-    rf_card_set_number(row, "version", RF_CARD_VERSION);
-    rf_card_set_number(row, "ranks", c->engine->seats);
+/* ---- A row's cells ---- */
+
+typedef struct {
+    char text[1024];
+    const char *separator;
+} phrases;
+
+__attribute__((format(printf, 2, 3))) static void add_phrase(phrases *list, const char *format, ...) {
+    char phrase[sizeof list->text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(phrase, sizeof phrase, format, arguments);
+    va_end(arguments);
+    const size_t used = strlen(list->text);
+    snprintf(list->text + used, sizeof list->text - used, "%s%.400s", used > 0 ? list->separator : "", phrase);
+}
+
+/* Why a row's figures cannot be trusted. */
+static phrases doubts_of(const sums *s) {
+    phrases doubts = {.separator = "; "};
+    if (s->seen) add_phrase(&doubts, "calibrated on this text");
+    if (s->scores.weight > 0 && s->dense_score == 0) add_phrase(&doubts, "dense scores 0");
+    if (s->seconds.x * TILES_SLACK < s->least_seconds) add_phrase(&doubts, "tiles do not explain the speed-up");
+    if (s->dense_linear > LOAD_SLACK * s->own_linear || s->own_linear > LOAD_SLACK * s->dense_linear)
+        add_phrase(&doubts, "load changed");
+    return doubts;
 }
 
 /* The flags that shape the prompts or the answers, and have no column. */
-static void set_settings(const rf_eval_options *o, json_t *row) {
-    const rf_input *hay = o->lengths && o->input_count > 0 ? o->inputs : NULL;
-    const char *file = !hay ? NULL : hay->text_file ? hay->text_file : hay->ids_file;
-    const rf_truncation *cut = &o->truncation;
-    char text[512] = "";
-#define PUT(...) snprintf(text + strlen(text), sizeof text - strlen(text), " " __VA_ARGS__)
-    if (o->chat) PUT("chat");
-    if (o->as_ruler) PUT("as-ruler");
-    if (o->seed) PUT("seed=%d", o->seed);
-    if (o->needles) PUT("needles=%d", o->needles);
-    if (o->generate) PUT("generate=%d", o->generate);
-    if (cut->tokens) PUT("truncate=%s", cut->tokens);
-    if (cut->side) PUT("truncate-side=%s", cut->side);
-    if (hay) PUT("haystack=%s", file ? basename(file) : "given");
-#undef PUT
-    rf_card_set_text(row, "settings", text + (text[0] == ' '));
+static phrases settings_of(const rf_contest *c) {
+    const rf_eval_options *o = c->options;
+    const rf_input input = o->input_count > 0 ? o->inputs[0] : (rf_input){0};
+    const char *file = input.text_file ? input.text_file : input.ids_file;
+    const char *kwargs = c->template_kwargs ? c->template_kwargs : input.chat_template_kwargs;
+    phrases settings = {.separator = " "};
+    if (o->chat || input.chat) add_phrase(&settings, "chat");
+    if (kwargs) add_phrase(&settings, "chat-template-kwargs=%s", kwargs);
+    if (input.question) add_phrase(&settings, "question");
+    if (o->as_ruler) add_phrase(&settings, "as-ruler");
+    if (o->seed) add_phrase(&settings, "seed=%d", o->seed);
+    if (o->needles) add_phrase(&settings, "needles=%d", o->needles);
+    if (o->generate) add_phrase(&settings, "generate=%d", o->generate);
+    if (o->truncation.tokens) add_phrase(&settings, "truncate=%s", o->truncation.tokens);
+    if (o->truncation.side) add_phrase(&settings, "truncate-side=%s", o->truncation.side);
+    if (o->templates) add_phrase(&settings, "templates=%s", basename(o->templates));
+    if (o->lengths && o->input_count > 0) add_phrase(&settings, "haystack=%s", file ? basename(file) : "given");
+    return settings;
 }
+
+static void set_origin(const rf_contest *c, rf_eval_row *row) {
+    const rf_row origin = rf_origin_row(c->engine, &c->origin);
+    const rf_provenance model = rf_checkpoint_provenance(c->engine->model);
+    row->test = c->test;
+    row->model = c->options->model;
+    row->weights = origin.weights;
+    row->fingerprint = model.fingerprint;
+    row->weights_hash = model.weights_hash;
+    row->rope = model.rope_scaling;
+    row->hardware = origin.hardware;
+    row->device = c->engine->device->name;
+    row->ranks = c->engine->seats;
+    row->dtype = origin.dtype;
+    row->kernel = origin.kernel;
+    row->started = origin.started;
+    row->commit = origin.commit;
+}
+
+static rf_estimate in_percent(rf_estimate e) { return (rf_estimate){100 * e.value, 100 * e.low, 100 * e.high}; }
 
 /* On a logarithmic scale, so that it stays above zero. */
 static rf_estimate speedup(const rf_ratio *seconds) {
@@ -67,38 +128,73 @@ static rf_estimate speedup(const rf_ratio *seconds) {
     return (rf_estimate){e.value, e.value / factor, e.value * factor};
 }
 
-static void set_figures(json_t *row, const sums *s, bool dense) {
+static void set_figures(rf_eval_row *row, const sums *s, bool dense) {
     const bool timed = s->seconds.count > 0;
-    rf_estimate gain = rf_tally_gain(&s->scores), faster = speedup(&s->seconds);
-    if (dense) gain.low = gain.high = faster.low = faster.high = NAN;
-    rf_card_set_number(row, "samples", s->samples);
-    rf_card_set_number(row, "tokens", s->tokens);
-    rf_card_set_estimate(row, "score", rf_tally_score(&s->scores), 100);
-    rf_card_set_estimate(row, "change", gain, 100);
-    rf_card_set_estimate(row, "speedup", faster, 1);
-    rf_card_set_number(row, "seconds", timed ? s->seconds.x / s->seconds.count : NAN);
-    rf_card_set_number(row, "select_seconds", timed ? s->select_seconds / s->seconds.count : NAN);
-    rf_card_set_number(row, "scored_share", s->tiles_scored / s->dense_tiles);
-    rf_card_set_number(row, "kept_share", s->tiles_kept / s->dense_tiles);
+    row->samples = s->samples;
+    row->tokens = s->tokens;
+    row->score = in_percent(rf_tally_score(&s->scores));
+    row->change = in_percent(rf_tally_gain(&s->scores));
+    row->speedup = speedup(&s->seconds);
+    if (dense) row->change.low = row->change.high = row->speedup.low = row->speedup.high = NAN;
+    row->seconds = timed ? s->seconds.x / s->seconds.count : NAN;
+    row->select_seconds = timed ? s->select_seconds / s->seconds.count : NAN;
+    row->scored_share = s->tiles_scored / s->dense_tiles;
+    row->kept_share = s->tiles_kept / s->dense_tiles;
 }
 
-size_t rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights) {
-    const size_t first = json_array_size(c->rows);
+rf_status rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights) {
+    const phrases settings = settings_of(c);
     for (int method = 0; method < c->methods; method++) {
         const sums s = sum_up(c, weights, method);
+        const phrases doubts = doubts_of(&s);
         const rf_attempt *longest = rf_attempt_of(c, s.longest, method);
-        json_t *row = rf_card_row();
-        set_origin(c, row);
-        set_settings(c->options, row);
-        rf_card_set_text(row, "task", part.task);
-        rf_card_set_text(row, "metric", part.metric);
-        rf_card_set_number(row, "length", part.length);
-        rf_card_set_number(row, "depth", part.depth);
-        rf_card_set_text(row, "attention", c->specs[method].text);
-        rf_card_set_text(row, "attention_used", longest->used.text);
-        rf_card_set_text(row, "calibration", longest->calibration.text);
-        set_figures(row, &s, method == 0);
-        json_array_append_new(c->rows, row);
+        rf_eval_row row;
+        rf_row_clear(&rf_eval_format, &row);
+        set_origin(c, &row);
+        set_figures(&row, &s, method == 0);
+        row.task = part.task;
+        row.metric = part.metric;
+        row.length = part.length;
+        row.depth = part.depth;
+        row.attention = c->specs[method].text;
+        row.attention_used = longest->used.text;
+        row.calibration = longest->calibration.text;
+        row.settings = settings.text;
+        row.unsound = doubts.text;
+        RF_TRY(rf_table_add(&c->result->rows, &row));
     }
-    return first;
+    return RF_OK;
+}
+
+/* ---- Saving ---- */
+
+/* To the digits that a CSV file keeps. */
+static bool same_figure(double a, double b) { return (isnan(a) && isnan(b)) || fabs(a - b) <= 1e-5 * fabs(a); }
+
+static bool holds_row(const rf_table *table, const rf_eval_row *row) {
+    for (int i = 0; i < table->count; i++) {
+        const rf_eval_row *other = table->rows[i];
+        if (same_figure(row->seconds, other->seconds) && same_figure(row->score.value, other->score.value) &&
+            row->tokens == other->tokens && rf_same(row->task, other->task) && rf_same(row->metric, other->metric) &&
+            rf_same(row->attention, other->attention) && rf_same(row->weights_hash, other->weights_hash))
+            return true;
+    }
+    return false;
+}
+
+/* A job that only recalled its attempts may have been run to its end before. */
+static bool were_saved(const rf_contest *c) {
+    const rf_table *rows = &c->result->rows;
+    rf_table earlier = {.format = &rf_eval_format};
+    bool saved = c->tokens_run == 0 && rf_table_read(c->options->csv, NULL, &earlier, 1) == RF_OK;
+    for (int i = 0; i < rows->count && saved; i++) saved = holds_row(&earlier, rows->rows[i]);
+    rf_table_free(&earlier);
+    return saved;
+}
+
+rf_status rf_contest_save_rows(const rf_contest *c) {
+    if (!c->options->csv) return RF_OK;
+    if (!were_saved(c)) return rf_table_append(&c->result->rows, 0, c->options->csv);
+    rf_engine_note(c->engine, "%s has these rows already.", c->options->csv);
+    return RF_OK;
 }

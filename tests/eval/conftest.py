@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 
@@ -21,6 +23,33 @@ def tokenizer(talker):
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast.from_pretrained(talker)
+
+
+@pytest.fixture(scope="session")
+def parrot(talker, tmp_path_factory):
+    """parrot(*tokens) is a model that answers anything with these tokens, and then its end token."""
+    import torch
+    import transformers
+
+    @functools.cache
+    def build(*tokens):
+        folder = tmp_path_factory.mktemp("models") / "parrot"
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(talker)
+        tokenizer.add_tokens([token for token in tokens if token not in tokenizer.get_vocab()])
+        ids = tokenizer.convert_tokens_to_ids([*tokens, "<|end_of_text|>"])
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(talker, eos_token_id=ids[-1]))
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                weight.fill_("norm" in name)
+            embeddings, directions = model.model.embed_tokens.weight, torch.eye(64)
+            embeddings[:] = directions[0]
+            embeddings[ids] = directions[1 : len(ids) + 1]
+            model.lm_head.weight[ids] = directions[: len(ids)]
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return build
 
 
 @pytest.fixture(autouse=True)

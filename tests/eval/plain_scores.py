@@ -44,3 +44,10 @@ def ruler(task, answer, references, classes):
     answer = "".join("\n" if letter < " " else letter for letter in answer.strip()).strip().lower()
     found = [reference.lower() in answer for reference in references]
     return float(any(found)) if task.startswith("qa_") else sum(found) / len(found)
+
+
+def longbench_v2(task, answer, references, classes):
+    _, *rests = answer.replace("*", "").split("The correct answer is ")
+    bracketed = [rest[1] for rest in rests if rest[:3] in ("(A)", "(B)", "(C)", "(D)")]
+    bare = [rest[0] for rest in rests if rest[:1] in ("A", "B", "C", "D")]
+    return float((bracketed + bare)[:1] == references)

@@ -12,8 +12,11 @@ int main(void) {
         json_t *references = NULL, *classes = NULL;
         double score = 0;
         status = json_unpack(json_array_get(cases, i), "[sssoo]", &benchmark, &task, &answer, &references, &classes);
-        const rf_task_rules rules = strcmp(benchmark, "ruler") == 0 ? rf_ruler_rules(task) : rf_longbench_rules(task);
-        if (status == 0) status = (int)rf_score(rules, answer, references, classes, &score);
+        const rf_task_rules *rules = &(rf_task_rules){.metric = RF_CHOICE};
+        if (strcmp(benchmark, "ruler") == 0) rules = rf_ruler_rules(task);
+        if (strcmp(benchmark, "longbench") == 0) rules = rf_longbench_rules(task);
+        if (!rules) status = 1;
+        if (status == 0) status = (int)rf_score(*rules, answer, references, classes, &score);
         printf("%.17g\n", score);
     }
     json_decref(cases);

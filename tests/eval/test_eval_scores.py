@@ -34,6 +34,11 @@ def text(draw, pieces):
 
 
 def case(draw, benchmark, task):
+    if benchmark == "longbench_v2":
+        openings = ["The correct answer is ", "**The correct** answer is *", "the correct answer is ", "The correct "]
+        endings = ["(A)", "(B)", "(*B*)", "A", "B", "Both", "(B", "(E)", "b", "?", ""]
+        answer = " ".join(draw.choice(openings) + draw.choice(endings) for _ in range(draw.randrange(5)))
+        return [benchmark, task, answer, [draw.choice("AB")], None]
     if task in ("trec", "lsht"):
         return [benchmark, task, text(draw, [*CLASSES, " ", "\n"]), [draw.choice(CLASSES)], draw.sample(CLASSES, 7)]
     references = [text(draw, PIECES) for _ in range(draw.randint(1, 3))]
@@ -46,7 +51,8 @@ def case(draw, benchmark, task):
 @pytest.mark.parametrize(
     ("benchmark", "task"),
     [("longbench", task) for task in ("hotpotqa", "triviaqa", "trec", "passage_count", "passage_retrieval_en")]
-    + [("ruler", task) for task in ("niah_multivalue", "vt", "qa_2")],
+    + [("ruler", task) for task in ("niah_multivalue", "vt", "qa_2")]
+    + [("longbench_v2", "")],
 )
 def test_every_score_is_the_plain_one(benchmark, task):
     draw = random.Random(0)

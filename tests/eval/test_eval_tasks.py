@@ -170,7 +170,7 @@ def test_a_task_needs_its_template_and_a_name_of_its_own(talker):
     write_lines("a.jsonl", longbench("../trec", [1]))
     assert "cannot name a task" in refusal(*job, *write_settings())
     write_lines("a.jsonl", longbench("trec", [1]))
-    assert "both hold the task trec" in refusal(*job, "--tasks", "a.jsonl", *write_settings())
+    assert "both hold the task trec" in refusal(*job, "--tasks", "./a.jsonl", *write_settings())
 
 
 def test_a_file_of_two_tasks_is_refused(talker):

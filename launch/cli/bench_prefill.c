@@ -16,7 +16,7 @@ static rf_status print_as_json(rf_engine *engine, rf_study_options *study, rf_ta
 }
 
 static void print_row(const rf_row *row, void *printer) {
-    rf_study_print(printer, row);
+    rf_study_print(printer, row, NULL);
     fflush(stdout);
 }
 

@@ -1,156 +1,250 @@
+#include <errno.h>
 #include <string.h>
 
-#include "base/file.h"
+#include "base/guard.h"
 #include "base/sizes.h"
 #include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
-#include "launch/eval/plots.h"
-#include "launch/eval/table.h"
-#include "launch/study/figures.h"
-#include "launch/study/table.h"
+#include "launch/report/figures.h"
 
-static void print_table(const rf_table *table) {
-    rf_study_printer printer = {0};
-    for (int i = 0; i < table->count; i++) rf_study_fit(&printer, table->rows[i]);
-    for (int i = 0; i < table->count; i++) rf_study_print(&printer, table->rows[i]);
-}
+enum { STUDY, EVALUATION, TABLES };
+enum { FIGURES = 6 };
 
-static void tell_left_out(int rows, const char *why) {
-    char note[256];
-    snprintf(note, sizeof note, "the plots leave out %d row%s %s.", rows, rows == 1 ? "" : "s", why);
-    if (rows > 0) rf_console_say(note, NULL);
-}
+/* Past these nobody can read a figure, and gnuplot takes minutes. */
+enum { MOST_PANELS = 120, MOST_SERIES = 120 };
+
+/* A figure in one format. */
+typedef struct {
+    rf_figure figure;
+    rf_format format;
+    rf_path path;
+    rf_draft draft;
+} picture;
 
 typedef struct {
-    const char *prefix;
-    bool formats[RF_NO_FORMAT + 1]; /* the last means that nothing is drawn */
-    bool asked_for;
-} canvas;
+    char **files;
+    int file_count;
+    const char *out, *encoding;
+    rf_list format_list;
+    bool formats[RF_NO_FORMAT];
+    rf_path prefix;
+    rf_guard guard;
 
-static rf_status draw(canvas *c, const char *name, rf_script_writer *plot, const void *subject) {
-    for (int format = 0; format < RF_NO_FORMAT && !c->formats[RF_NO_FORMAT]; format++) {
-        if (!c->formats[format]) continue;
-        rf_path path;
-        bool installed = true;
-        RF_TRY(rf_path_format(&path, "%s-%s.%s", c->prefix, name, rf_format_names[format]));
-        const rf_status status = rf_gnuplot_draw(plot, subject, (rf_format)format, path.text, &installed);
-        if (!installed && !c->asked_for) { /* a cluster may lack gnuplot, and the table is worth having */
-            rf_console_say(rf_last_error(), NULL);
-            c->formats[RF_NO_FORMAT] = true;
-            return RF_OK;
-        }
-        RF_TRY(status);
-        fprintf(stderr, "wrote %s\n", path.text);
-    }
-    return RF_OK;
-}
+    rf_table tables[TABLES];
+    rf_maps maps;
+    rf_scaling_chart study;
+    rf_eval_chart quality, needles;
 
-static rf_status nothing_to_plot(const canvas *c) {
-    if (!c->formats[RF_NO_FORMAT]) rf_console_say("there is nothing to plot.", NULL);
-    return RF_OK;
-}
+    picture pictures[FIGURES * RF_NO_FORMAT]; /* all are drawn before any replaces an earlier file */
+    int picture_count;
+} report;
 
-static rf_status draw_chart(canvas *c, const rf_chart *chart) {
-    tell_left_out(chart->failed, "whose check failed");
-    tell_left_out(chart->superseded, "whose case stands again further down");
-    if (chart->count == 0) return nothing_to_plot(c);
-    RF_TRY(draw(c, "throughput", rf_plot_throughput, chart));
-    RF_TRY(draw(c, "efficiency", rf_plot_efficiency, chart));
-    return draw(c, "breakdown", rf_plot_breakdown, chart);
-}
+/* ---- Flags and files ---- */
 
-static rf_status report_study(canvas *c, const rf_table *table) {
-    print_table(table);
-    if (c->formats[RF_NO_FORMAT]) return RF_OK;
-    rf_chart chart;
-    rf_status status = rf_chart_make(table, &chart);
-    if (status == RF_OK) status = draw_chart(c, &chart);
-    rf_chart_free(&chart);
-    return status;
-}
-
-static rf_status draw_evaluation(canvas *c, json_t *rows) {
-    bool quality = false, needles = false;
-    for (size_t i = 0; i < json_array_size(rows); i++) {
-        quality = quality || rf_shows_quality(rows, json_array_get(rows, i));
-        needles = needles || rf_shows_needles(rows, json_array_get(rows, i));
-    }
-    if (!quality && !needles) return nothing_to_plot(c);
-    if (quality) RF_TRY(draw(c, "quality", rf_plot_quality, rows));
-    return needles ? draw(c, "needles", rf_plot_needles, rows) : RF_OK;
-}
-
-static rf_status report_csv(canvas *c, const char *file, const char *encoding) {
-    rf_table tables[] = {{.format = &rf_study_format}, {.format = &rf_eval_format}};
-    rf_status status = rf_table_read(file, encoding, tables, 2);
-    if (status == RF_OK && tables[0].count + tables[1].count == 0)
-        status = rf_refuse("%s has a header but no rows.", rf_file_name(file));
-    if (status == RF_OK && tables[0].count > 0) status = report_study(c, &tables[0]);
-    if (status == RF_OK && tables[1].count > 0) {
-        json_t *rows = rf_table_json(&tables[1]);
-        rf_eval_print(&tables[1]);
-        status = draw_evaluation(c, rows);
-        json_decref(rows);
-    }
-    rf_table_free(&tables[0]);
-    rf_table_free(&tables[1]);
-    return status;
-}
-
-static rf_status report_map(canvas *c, const char *file) {
-    rf_map map;
-    rf_status status = rf_map_read(file, &map);
-    if (status == RF_OK) rf_map_print(&map);
-    if (status == RF_OK) status = draw(c, "tiles", rf_plot_map, &map);
-    rf_map_free(&map);
-    return status;
-}
-
-/* The file is the one word that is neither a flag nor a flag's value. It is taken out of argv. */
-static const char *take_file(int *argc, char **argv) {
-    for (int i = 0; i < *argc; i++) {
-        const char *word = argv[i];
-        if (word[0] == '-' && word[1]) {
-            i += !strchr(word, '=');
+/* The files are the words that are neither flags nor their values. Returns how many words are left in argv. */
+static int take_files(report *r, int argc, char **argv) {
+    int left = 0;
+    for (int i = 0; i < argc; i++) {
+        if (argv[i][0] != '-' || !argv[i][1]) {
+            r->files[r->file_count++] = argv[i];
             continue;
         }
-        memmove(argv + i, argv + i + 1, (size_t)(--*argc - i) * sizeof *argv);
-        return word;
+        const bool has_value = !strchr(argv[i], '=') && i + 1 < argc;
+        argv[left++] = argv[i];
+        if (has_value) argv[left++] = argv[++i];
     }
-    return NULL;
+    return left;
 }
 
-static rf_status default_prefix(const char *file, rf_path *prefix) {
-    RF_TRY(rf_path_format(prefix, "%s", strcmp(file, "-") == 0 ? "study" : file));
-    char *ending = strrchr(prefix->text, '.');
+static rf_status choose_prefix(report *r) {
+    if (r->out) return rf_path_format(&r->prefix, "%s", r->out);
+    RF_TRY(rf_path_format(&r->prefix, "%s", rf_same(r->files[0], "-") ? "study" : r->files[0]));
+    char *ending = strrchr(r->prefix.text, '.');
     if (ending && !strchr(ending, '/')) *ending = '\0';
     return RF_OK;
 }
 
-rf_status rf_report_command(int argc, char **argv) {
-    const char *out = NULL, *encoding = NULL;
-    rf_list format_list = {0};
-    const rf_flag own[] = {
-        {"--out", "PREFIX", rf_set_text, &out, "for PREFIX-throughput.pdf and so on; by default FILE's name"},
-        {"--format", "NAME,NAME...", rf_add_items, &format_list, "pdf and svg (the default), png, gp or none"},
-        rf_encoding_flag(&encoding),
-        {0},
-    };
-    const rf_usage usage = {
-        "report", "Prints and plots a FILE that `bench prefill` or `eval` wrote: ringfill report FILE.", {own}};
-    const char *file = take_file(&argc, argv);
-    RF_TRY(rf_parse_flags(&usage, argc, argv));
-    if (!file) return rf_refuse("give the file that `bench prefill --out` or `eval` wrote: ringfill report FILE.");
-
-    rf_path prefix;
-    RF_TRY(default_prefix(file, &prefix));
-    canvas c = {.prefix = out ? out : prefix.text, .asked_for = format_list.given || out};
-    const char *list = format_list.given ? format_list.text : "pdf,svg";
+static rf_status choose_formats(report *r) {
+    const char *list = r->format_list.given ? r->format_list.text : "pdf,svg";
+    bool none = false;
     for (rf_item item; rf_next_item(&list, &item);) {
         int format = 0;
         RF_TRY(rf_parse_choice("--format", item.text, rf_format_names, &format));
-        c.formats[format] = true;
+        if (format == RF_NO_FORMAT)
+            none = true;
+        else
+            r->formats[format] = true;
     }
-    return rf_looks_like_a_map(file) ? report_map(&c, file) : report_csv(&c, file, encoding);
+    if (none) memset(r->formats, 0, sizeof r->formats);
+    return RF_OK;
+}
+
+static rf_status read_flags(report *r, int argc, char **argv) {
+    const rf_flag own[] = {
+        {"--out", "PREFIX", rf_set_text, &r->out,
+         "for PREFIX-throughput.pdf and so on; by default the first FILE's name"},
+        {"--format", "NAME,NAME...", rf_add_items, &r->format_list, "pdf and svg (the default), png, gp or none"},
+        rf_encoding_flag(&r->encoding),
+        {0},
+    };
+    const rf_usage usage = {
+        "report", "Prints and plots what `bench prefill` or `eval` wrote, as one: ringfill report FILE...", {own}};
+    RF_TRY(RF_NEW(r->files, argc));
+    RF_TRY(rf_parse_flags(&usage, take_files(r, argc, argv), argv));
+    if (r->file_count == 0)
+        return rf_refuse("give the files that `bench prefill --out` or `eval` wrote: ringfill report FILE...");
+    RF_TRY(choose_prefix(r));
+    return choose_formats(r);
+}
+
+static rf_status read_file(report *r, const char *path) {
+    RF_TRY(rf_guard_input(&r->guard, "FILE", path));
+    if (rf_looks_like_a_map(path)) return rf_map_read(path, &r->maps.at[r->maps.count++]);
+    const int before = r->tables[STUDY].count + r->tables[EVALUATION].count;
+    RF_TRY(rf_table_read(path, r->encoding, r->tables, TABLES));
+    if (r->tables[STUDY].count + r->tables[EVALUATION].count > before) return RF_OK;
+    return rf_refuse("%s has a header but no rows.", rf_file_name(path));
+}
+
+/* ---- Tables and notes ---- */
+
+static void print_tables(const report *r) {
+    rf_scaling_print(&r->tables[STUDY], &r->study);
+    bool printed = r->tables[STUDY].count > 0;
+    if (printed && r->tables[EVALUATION].count > 0) putchar('\n');
+    rf_eval_print(&r->tables[EVALUATION]);
+    printed = printed || r->tables[EVALUATION].count > 0;
+    for (int i = 0; i < r->maps.count; i++) {
+        if (printed || i > 0) putchar('\n');
+        rf_map_print(&r->maps.at[i]);
+    }
+    fflush(stdout);
+}
+
+static void tell_of_rows(const char *before, int rows, const char *after) {
+    rf_caption note = {""};
+    rf_caption_add(&note, "%s %s row%s %s.", before, rf_grouped(rows).text, rows == 1 ? "" : "s", after);
+    if (rows > 0) rf_console_say(note.text, NULL);
+}
+
+static void tell_of_baselines(const rf_scaling_chart *study) {
+    tell_of_rows("the efficiency of", study->alone, "says nothing: the same case ran on no other number of ranks");
+    rf_caption note = {""};
+    rf_caption_add(&note, "some rows have their baseline in another job, which differs in: %s.", study->crossings.text);
+    if (study->crossings.text[0]) rf_console_say(note.text, NULL);
+}
+
+static void tell_left_out(const report *r) {
+    const int repeats = r->study.chart.repeats + r->quality.chart.repeats + r->needles.chart.repeats;
+    tell_of_rows("the plots leave out", r->study.failed, "whose check failed");
+    tell_of_rows("the plots leave out", repeats, "whose case stands again further down");
+}
+
+/* ---- Figures ---- */
+
+static bool is_crowded(const rf_figure *figure) {
+    return figure->panels > MOST_PANELS || (figure->series && figure->series->series_count > MOST_SERIES);
+}
+
+static void tell_crowded(const rf_figure *figure) {
+    rf_caption note = {""};
+    rf_caption_add(&note, "the %s figure would have more than %d %s. Give fewer rows, or ask for it with --format.",
+                   figure->name, figure->panels > MOST_PANELS ? MOST_PANELS : MOST_SERIES,
+                   figure->panels > MOST_PANELS ? "panels" : "series");
+    rf_console_say(note.text, NULL);
+}
+
+static rf_status add_picture(report *r, const rf_figure *figure, rf_format format) {
+    picture *next = &r->pictures[r->picture_count++];
+    next->figure = *figure;
+    next->format = format;
+    RF_TRY(rf_path_format(&next->path, "%s-%s.%s", r->prefix.text, figure->name, rf_format_names[format]));
+    return rf_guard_output(&r->guard, "a figure", next->path.text);
+}
+
+static rf_status list_pictures(report *r) {
+    const rf_figure figures[FIGURES] = {rf_throughput_figure(&r->study), rf_efficiency_figure(&r->study),
+                                        rf_breakdown_figure(&r->study),  rf_quality_figure(&r->quality),
+                                        rf_needles_figure(&r->needles),  rf_tiles_figure(&r->maps)};
+    int panels = 0;
+    for (const rf_figure *figure = figures; figure < figures + FIGURES; figure++) {
+        const bool passed_over = is_crowded(figure) && !r->format_list.given;
+        if (passed_over) tell_crowded(figure);
+        for (int format = 0; format < RF_NO_FORMAT && figure->panels > 0 && !passed_over; format++)
+            if (r->formats[format]) RF_TRY(add_picture(r, figure, (rf_format)format));
+        panels += figure->panels;
+    }
+    if (panels == 0) rf_console_say("there is nothing to plot.", NULL);
+    return RF_OK;
+}
+
+static rf_status draw(picture *p, bool *installed) {
+    RF_TRY(rf_draft_open(&p->draft, p->path.text));
+    FILE *script = p->draft.stream;
+    if (p->format != RF_SCRIPT) RF_TRY(rf_gnuplot_open(&script));
+    rf_status status = rf_page_write(script, p->format, &p->figure);
+    if (p->format != RF_SCRIPT) {
+        if (status == RF_OK) status = rf_gnuplot_run(script, p->draft.stream, installed);
+        fclose(script);
+    }
+    if (status == RF_OK && (fflush(p->draft.stream) != 0 || ferror(p->draft.stream)))
+        status = rf_fail("%s.", strerror(errno));
+    if (status != RF_OK && *installed) rf_set_error("cannot write %s: %s", p->path.text, rf_last_error());
+    return status;
+}
+
+static rf_status draw_all(report *r) {
+    for (picture *p = r->pictures; p < r->pictures + r->picture_count; p++) {
+        bool installed = true;
+        const rf_status status = draw(p, &installed);
+        if (!installed && !r->format_list.given && !r->out) { /* a cluster may lack it, and the table is worth having */
+            rf_console_say(rf_last_error(), NULL);
+            return RF_OK;
+        }
+        RF_TRY(status);
+    }
+    for (picture *p = r->pictures; p < r->pictures + r->picture_count; p++) {
+        rf_path shown;
+        RF_TRY(rf_draft_commit(&p->draft));
+        rf_one_line(p->path.text, shown.text, sizeof shown.text);
+        fprintf(stderr, "wrote %s\n", shown.text);
+    }
+    return RF_OK;
+}
+
+static rf_status run_report(report *r, int argc, char **argv) {
+    RF_TRY(read_flags(r, argc, argv));
+    RF_TRY(RF_NEW(r->maps.at, r->file_count));
+    for (int i = 0; i < r->file_count; i++) RF_TRY(read_file(r, r->files[i]));
+    RF_TRY(rf_scaling_open(&r->tables[STUDY], &r->study));
+    print_tables(r);
+    tell_of_baselines(&r->study);
+    if (!memchr(r->formats, true, sizeof r->formats)) return RF_OK;
+
+    RF_TRY(rf_quality_open(&r->tables[EVALUATION], &r->quality));
+    RF_TRY(rf_needles_open(&r->tables[EVALUATION], &r->needles));
+    RF_TRY(list_pictures(r));
+    if (r->picture_count > 0) tell_left_out(r);
+    return draw_all(r);
+}
+
+rf_status rf_report_command(int argc, char **argv) {
+    report *r = NULL;
+    RF_TRY(RF_NEW(r, 1));
+    r->tables[STUDY].format = &rf_study_format;
+    r->tables[EVALUATION].format = &rf_eval_format;
+    const rf_status status = run_report(r, argc, argv);
+
+    for (int i = 0; i < r->picture_count; i++) rf_draft_discard(&r->pictures[i].draft);
+    rf_chart_close(&r->needles.chart);
+    rf_chart_close(&r->quality.chart);
+    rf_scaling_close(&r->study);
+    for (int i = 0; i < r->maps.count; i++) rf_map_free(&r->maps.at[i]);
+    for (int i = 0; i < TABLES; i++) rf_table_free(&r->tables[i]);
+    rf_guard_close(&r->guard);
+    free(r->maps.at);
+    free((void *)r->files);
+    free(r);
+    return status;
 }

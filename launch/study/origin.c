@@ -24,10 +24,13 @@ rf_origin rf_origin_now(const rf_engine *engine) {
 
 rf_row rf_origin_row(const rf_engine *engine, const rf_origin *origin) {
     const char *job = getenv("SLURM_JOB_ID");
+    const rf_provenance model = rf_checkpoint_provenance(engine->model);
     rf_row row;
     rf_row_clear(&rf_study_format, &row);
     row.weights = engine->model->stored ? "checkpoint" : "synthetic";
-    row.fingerprint = origin->fingerprint.text;
+    row.fingerprint = model.fingerprint;
+    if (model.weights_hash) row.weights_hash = model.weights_hash;
+    if (model.rope_scaling) row.rope = model.rope_scaling;
     row.hardware = strstr(engine->device->name, "emulated") ? "emulated" : "real";
     row.dtype = rf_dtype_name(engine->device->dtype);
     row.kernel = engine->device->kernel;

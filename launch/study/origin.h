@@ -13,7 +13,8 @@ typedef struct {
 
 rf_origin rf_origin_now(const rf_engine *engine);
 
-/* A row with those cells filled in. It points into the origin. */
+/* A row with those cells filled in. It points into the origin and the engine. The hash of the weights is there once
+ * rf_engine_hash_weights has run. */
 rf_row rf_origin_row(const rf_engine *engine, const rf_origin *origin);
 
 #endif

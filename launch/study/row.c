@@ -86,8 +86,8 @@ static rf_status check_row(const void *cells) {
         if (isnan(*rf_number_in(row, &figures[i]))) return refuse_empty(figures[i].name);
     if (!row->baseline[0]) return refuse_empty("baseline");
     if (!row->check[0]) return refuse_empty("check");
-    if (row->seconds == 0 || row->tokens_per_second == 0)
-        return rf_refuse("seconds and tokens_per_second must be above zero.");
+    if (row->seconds == 0 || row->tokens_per_second == 0 || row->tflops == 0)
+        return rf_refuse("seconds, tokens_per_second and tflops must be above zero. Save them with more decimals.");
     return RF_OK;
 }
 

@@ -40,6 +40,7 @@ typedef struct {
     rf_origin origin;
     rf_trace trace;
     rf_table *table;
+    rf_guard guard;
 
     const study_case *baseline; /* the present curve's first case that ran */
     double baseline_tflops, baseline_power;
@@ -166,12 +167,20 @@ static rf_status open_method(const study *s, const study_case *c, rf_method_setu
     return rf_method_open(s->engine, c->attention, calibration, (int)c->tokens, method);
 }
 
+/* It may be one that the store gave. */
+static rf_status guard_calibration(study *s, const rf_method_setup *method) {
+    rf_world *world = &s->engine->world;
+    const char *path = world->rank == 0 && method->calibration.text[0] ? method->calibration.text : NULL;
+    return rf_agree(world, rf_guard_input(&s->guard, "the calibration", path));
+}
+
 /* So that a missing calibration is found now, and not an hour into the allocation. */
 static rf_status try_methods(study *s) {
     for (study_case *c = s->cases; c < s->cases + s->case_count; c++) {
         if (c != first_alike(s, c) || c->tokens > s->engine->model->config.max_tokens) continue;
         rf_method_setup method;
-        const rf_status status = open_method(s, c, &method);
+        rf_status status = open_method(s, c, &method);
+        if (status == RF_OK) status = guard_calibration(s, &method);
         c->methods = rf_sparsity_methods(&method.sparsity);
         rf_method_close(s->engine, &method);
         RF_TRY(status);
@@ -225,8 +234,11 @@ static rf_status measure_and_record(study *s, const study_case *c, const rf_meth
     RF_TRY(rf_measure(s->engine, &trial, &row));
     s->failed_checks += rf_same(row.check, "fail");
 
-    if (!s->baseline || s->baseline->curve != c->curve)
-        s->baseline = c, s->baseline_tflops = row.tflops, s->baseline_power = trial.power;
+    if (!s->baseline || s->baseline->curve != c->curve) {
+        s->baseline = c;
+        s->baseline_tflops = row.tflops;
+        s->baseline_power = trial.power;
+    }
     row.baseline = s->baseline->subset->name.text;
     row.speedup = row.tflops / s->baseline_tflops;
     row.ideal_speedup = trial.power / s->baseline_power;
@@ -259,21 +271,31 @@ static rf_status run_case(study *s, const study_case *c) {
     return status;
 }
 
+/* On rank 0. *earlier: the rows that --out has already. */
+static rf_status guard_files(study *s, int *earlier) {
+    const rf_study_options *options = s->options;
+    if (options->out && rf_same(options->out, "-"))
+        return rf_refuse("--out takes a file. For rows on standard output, use --json.");
+    RF_TRY(rf_guard_job(&s->guard, s->engine, &options->input, 1));
+    RF_TRY(rf_guard_input(&s->guard, "--calibration", options->calibration));
+    RF_TRY(rf_guard_log(&s->guard, "--out", options->out));
+    RF_TRY(rf_guard_output(&s->guard, "--trace-out", options->trace_out));
+    return options->out ? rf_table_check_file(&rf_study_format, options->out, earlier) : RF_OK;
+}
+
 static rf_status run_study(study *s) {
     rf_world *world = &s->engine->world;
     const char *out = s->options->out;
     int earlier = 0;
     RF_TRY(read_options(s));
-    RF_TRY(rf_agree(world, world->rank == 0 && out ? rf_table_check_file(&rf_study_format, out, &earlier) : RF_OK));
-    const rf_named_file files[] = {
-        {"--out", out}, {"--trace-out", s->options->trace_out}, {"--calibration", s->options->calibration}};
-    RF_TRY(rf_agree(world, world->rank == 0 ? rf_check_apart(files, 2, 3, &s->options->input, 1) : RF_OK));
+    RF_TRY(rf_agree(world, world->rank == 0 ? guard_files(s, &earlier) : RF_OK));
     RF_TRY(rf_trace_open(s->engine, s->options->trace_out, &s->trace));
     RF_TRY(rf_agree(world, list_cases(s)));
     RF_TRY(try_methods(s));
     RF_TRY(get_prompt(s));
     if (earlier > 0) rf_engine_note(s->engine, "%s exists, so the new rows follow its %d.", out, earlier);
 
+    if (out) RF_TRY(rf_engine_hash_weights(s->engine));
     s->origin = rf_origin_now(s->engine);
     for (const study_case *c = s->cases; c < s->cases + s->case_count; c++) RF_TRY(run_case(s, c));
     RF_TRY(rf_trace_write(s->engine, &s->trace));
@@ -289,6 +311,7 @@ rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table 
     const rf_layout_kind layout = engine->layout;
     const rf_status status = rf_engine_conclude(engine, run_study(&s));
     engine->layout = layout;
+    rf_guard_close(&s.guard);
     rf_trace_close(&s.trace);
     rf_subsets_close(engine, &s.subsets);
     for (int i = 0; i < s.case_count; i++) free(s.cases[i].reference.logits);

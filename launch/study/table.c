@@ -14,7 +14,7 @@ static const struct {
     {"tokens", RF_RIGHT, 9},     {"ranks", RF_LEFT, 0},     {"attention", RF_LEFT, 0}, {"layout", RF_LEFT, 10},
     {"seconds", RF_RIGHT, 0},    {"tokens/s", RF_RIGHT, 9}, {"TFLOP/s", RF_RIGHT, 0},  {"speed-up", RF_RIGHT, 0},
     {"efficiency", RF_RIGHT, 0}, {"kept", RF_RIGHT, 6},     {"wait", RF_RIGHT, 5},     {"peak", RF_RIGHT, 10},
-    {"check", RF_LEFT, 0},
+    {"check", RF_LEFT, 9},
 };
 
 /* Decimals that leave four digits, or three of them after the point. */
@@ -66,13 +66,15 @@ static void print_heading(rf_study_printer *printer, const rf_row *row) {
         rf_line_add(&titles, columns[i].alignment, "%s", columns[i].title);
         printer->widths.of[i] = (int)rf_max(printer->widths.of[i], columns[i].width);
     }
+    if (printer->has_series) rf_line_add(&titles, RF_LEFT, "series");
     rf_line_fit(&titles, &printer->widths);
     rf_line_print(&titles, &printer->widths);
 }
 
-void rf_study_print(rf_study_printer *printer, const rf_row *row) {
+void rf_study_print(rf_study_printer *printer, const rf_row *row, const char *series) {
     rf_line line;
     print_heading(printer, row);
     make_line(row, &line);
+    if (printer->has_series) rf_line_add(&line, RF_LEFT, rf_was_measured(row) ? "%s" : "(%s)", series);
     rf_line_print(&line, &printer->widths);
 }

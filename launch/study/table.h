@@ -5,6 +5,7 @@
 #include "launch/study/row.h"
 
 typedef struct {
+    bool has_series; /* a last column, which the caller sets */
     rf_widths widths;
     char heading[1024]; /* of the last row */
 } rf_study_printer;
@@ -13,6 +14,6 @@ typedef struct {
 void rf_study_fit(rf_study_printer *printer, const rf_row *row);
 
 /* Starts with a heading where the row has another model or kind of scaling than the last. */
-void rf_study_print(rf_study_printer *printer, const rf_row *row);
+void rf_study_print(rf_study_printer *printer, const rf_row *row, const char *series);
 
 #endif

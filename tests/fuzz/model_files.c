@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "calib/calibration.h"
-#include "model/end_tokens.h"
+#include "model/generation.h"
 #include "model/kv_file.h"
 #include "model/parts.h"
 #include "tests/fuzz/fuzz.h"
@@ -89,8 +89,8 @@ rf_status fuzz_checkpoint(rf_view input) {
     RF_TRY(rf_checkpoint_open(".", NULL, &model));
     check_config(&model->config);
     rf_checkpoint_close(model);
-    rf_end_tokens ends;
-    return rf_end_tokens_read(".", &ends);
+    static rf_generation generation;
+    return rf_generation_read(".", &generation);
 }
 
 /* Two layers, with two query heads on one KV head. Its fingerprint is 0. */

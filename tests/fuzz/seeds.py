@@ -55,6 +55,8 @@ def checkpoint() -> bytes:
     a = {f"model.layers.0.{name}.weight": ("BF16", shape) for name, shape in layer.items()}
     b = {"model.embed_tokens.weight": ("F16", [3, 8]), "model.norm.weight": ("F32", [8])}
     config = SHAPE | {"model_type": "llama", "tie_word_embeddings": True, "eos_token_id": [1, 2]}
+    config |= {"repetition_penalty": 1.05, "no_repeat_ngram_size": 3, "min_new_tokens": 2, "num_beams": 1}
+    config |= {"bad_words_ids": [[0], [1, 0]], "suppress_tokens": [0], "begin_suppress_tokens": [1]}
     return lines(config, {"weight_map": dict.fromkeys(a, "a") | dict.fromkeys(b, "b")}, header(a), header(b))
 
 
@@ -85,6 +87,16 @@ def small_tokenizer(family: str, template: str) -> bytes:
     return lines(spec, config, "the  e\u0301 11 tA <s>[INST]<|im_end|>\n")
 
 
+def tables() -> list[bytes]:
+    """A few rows of each kind, as written and as a spreadsheet saves them."""
+    study, evaluation = (
+        (Path(__file__).parents[1] / kind / "version-1.csv").read_bytes().splitlines() for kind in ("study", "eval")
+    )
+    weak = [line.replace(b"strong", kind) for kind in (b"weak-work", b"weak-tokens") for line in study[1:3]]
+    resaved = b"\xef\xbb\xbfA title\r\n" + b"\r\n".join(study[:3]).replace(b",", b";").replace(b".", b",")
+    return [lines(*study[:5], study[7]), lines(study[0], *weak), resaved, lines(*evaluation[:3], *evaluation[7:15])]
+
+
 def seeds() -> dict[str, list[bytes]]:
     tensors = {"a": ("F32", [2, 3]), "none": ("F16", [0]), "scalar": ("I32", []), "bytes": ("U8", [3])}
     requests = [
@@ -105,6 +117,7 @@ def seeds() -> dict[str, list[bytes]]:
         "chat": [lines(template) for template in templates],
         "spec": [lines(spec) for spec in SPECS],
         "batch": [lines(*requests), *map(lines, requests)],
+        "table": tables(),
         "ids": [b"[1, 2, 3]", b"[[7]]", b"\xef\xbb\xbf1 2\r\n3\n"],
     }
 

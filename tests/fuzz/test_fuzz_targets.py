@@ -19,6 +19,7 @@ TARGETS = [
     "kv",
     "safetensors",
     "spec",
+    "table",
     "text",
     "tokenizer",
 ]

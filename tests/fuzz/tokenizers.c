@@ -15,7 +15,7 @@ static rf_status there_and_back(const rf_tokenizer *tokenizer, rf_view text, rf_
 }
 
 static rf_status try_every_place(rf_tokenizer *tokenizer, rf_view text) {
-    const rf_status chat = rf_tokenizer_read_chat(tokenizer, ".");
+    const rf_status chat = rf_tokenizer_use_chat(tokenizer, ".", NULL);
     MUST(chat != RF_FAILED);
     for (int bits = 0; bits < (chat == RF_OK ? 8 : 4); bits++) {
         rf_chars decoded = {0};
@@ -61,7 +61,7 @@ rf_status fuzz_text(rf_view input) {
     for (size_t i = 0; i < RF_COUNT(families); i++) {
         if (!families[i].tokenizer) MUST(rf_tokenizer_open(families[i].folder, &families[i].tokenizer) == RF_OK);
         rf_tokenizer *tokenizer = families[i].tokenizer;
-        MUST(rf_tokenizer_read_chat(tokenizer, families[i].folder) == RF_OK);
+        MUST(rf_tokenizer_use_chat(tokenizer, families[i].folder, NULL) == RF_OK);
         rf_chars decoded = {0};
         RF_TRY(there_and_back(tokenizer, input, (rf_text_place){0}, &decoded));
         if (families[i].lossless) MUST(decoded.count == input.bytes && rf_view_starts(rf_chars_view(&decoded), input));
@@ -76,9 +76,10 @@ rf_status fuzz_chat(rf_view input) {
     json_t *config =
         json_pack("{ss so}", "bos_token", "<s>", "chat_template", json_stringn_nocheck(input.at, input.bytes));
     rf_chat chat = {0};
-    const rf_status status = rf_chat_read(&chat, "no-folder", config);
+    rf_status status = rf_chat_load(&chat, "no-folder", config);
+    if (status == RF_OK) status = rf_chat_render(&chat, config, NULL);
     if (status == RF_OK) MUST(rf_valid_bytes(rf_chars_view(&chat.rendering)) == chat.rendering.count);
-    free(chat.rendering.at);
+    rf_chat_free(&chat);
     json_decref(config);
     return status;
 }

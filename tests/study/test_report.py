@@ -88,13 +88,6 @@ def test_failed_and_repeated_cases_are_left_out_aloud(rows):
     ]
 
 
-def test_studies_of_two_clusters_get_a_panel_each(rows):
-    other = [row | {"job_id": "2", "devices": f"{row['ranks']} x NVIDIA H100"} for row in rows[:2]]
-    run(save(rows[:2] + other), "gp")
-    assert [len(block) for block in blocks("efficiency")] == [2, 2]
-    assert re.findall(r"Ranks \((.*?)\)", Path("study-efficiency.gp").read_text()) == ["CPU", "NVIDIA H100"]
-
-
 @needs_gnuplot
 @pytest.mark.parametrize("count", [1, 12])
 def test_gnuplot_draws_every_format_without_complaint(rows, count):

@@ -1,6 +1,6 @@
 /* Speaking to gnuplot. A script sends its figure to standard output, so that no path has to stand in it. */
-#ifndef RF_LAUNCH_STUDY_GNUPLOT_H
-#define RF_LAUNCH_STUDY_GNUPLOT_H
+#ifndef RF_LAUNCH_REPORT_GNUPLOT_H
+#define RF_LAUNCH_REPORT_GNUPLOT_H
 
 #include <stdbool.h>
 #include <stdio.h>
@@ -13,15 +13,16 @@ typedef enum { RF_PDF, RF_SVG, RF_PNG, RF_SCRIPT, RF_NO_FORMAT } rf_format;
 extern const char *const rf_format_names[];
 
 /* Starts a script for a figure of so many inches, with 8-point text. It defines `mark`, the size of a point. */
-void rf_gnuplot_begin(FILE *script, rf_format format, double width, double height);
+rf_status rf_gnuplot_begin(FILE *script, rf_format format, double width, double height);
 
 /* Writes any text as a string that shows just that text. A '\n' starts another line. */
 void rf_gnuplot_string(FILE *script, const char *text);
 
-typedef void rf_script_writer(FILE *script, rf_format format, const void *subject);
+/* A file in memory, to write a script to. The caller closes it. */
+rf_status rf_gnuplot_open(FILE **script);
 
-/* Writes a figure, whole or not at all. *installed is false if it failed for want of gnuplot. */
-rf_status rf_gnuplot_draw(rf_script_writer *write, const void *subject, rf_format format, const char *path,
-                          bool *installed);
+/* Runs such a script. The picture passes through this process, since gnuplot does not check its writes: see to the
+ * stream's errors. *installed is set to false if it failed for want of gnuplot. */
+rf_status rf_gnuplot_run(FILE *script, FILE *picture, bool *installed);
 
 #endif

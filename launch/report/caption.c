@@ -1,0 +1,69 @@
+#include "launch/report/caption.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void rf_caption_add(rf_caption *caption, const char *format, ...) {
+    char more[sizeof caption->text + 4];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(more, sizeof more, format, arguments);
+    va_end(arguments);
+    const size_t used = strlen(caption->text);
+    const size_t length = (size_t)rf_start_within(more, (int)(sizeof caption->text - used - 1));
+    memcpy(caption->text + used, more, length);
+    caption->text[used + length] = '\0';
+}
+
+void rf_caption_list(rf_caption *caption, const char *item) {
+    if (item[0]) rf_caption_add(caption, "%s%s", caption->text[0] ? ", " : "", item);
+}
+
+/* Best after an item of a list, then after a word, then after a part of a spec or a path. */
+static int first_line(const char *text, int most) {
+    static const char *const breaks[] = {", ", " ", "+", ",", "/"};
+    const int whole = (int)strcspn(text, "\n");
+    if (whole <= most) return whole;
+    for (size_t i = 0; i < sizeof breaks / sizeof *breaks; i++)
+        for (int at = most - 1; at >= most / 3; at--)
+            if (strncmp(text + at, breaks[i], strlen(breaks[i])) == 0) return text[at] == ' ' ? at : at + 1;
+    const int length = rf_start_within(text, most);
+    return length > 0 ? length : most;
+}
+
+rf_caption rf_wrapped(const char *text, int most) {
+    rf_caption caption = {""};
+    while (*text) {
+        const int length = first_line(text, most);
+        rf_caption_add(&caption, "%.*s", length, text);
+        text += length;
+        if (*text == ' ' || *text == '\n') text++;
+        if (*text) rf_caption_add(&caption, "\n");
+    }
+    return caption;
+}
+
+rf_caption rf_subject(const char *model, const char *caveat, bool whole) {
+    const size_t longest = whole ? 192 : 48;
+    const char *end = model;
+    if (strlen(model) > longest) {
+        end += strlen(model) - longest;
+        while ((*end & 0xC0) == 0x80) end++;
+    }
+    rf_caption caption = {""};
+    rf_caption_add(&caption, "%s%s", end > model ? "..." : "", end);
+    if (caveat[0]) rf_caption_add(&caption, " (%s)", caveat);
+    return caption;
+}
+
+rf_label rf_short_count(double tokens) {
+    const int64_t count = llround(tokens);
+    rf_label label = rf_grouped(count);
+    if (count > 0 && count % (1 << 20) == 0)
+        snprintf(label.text, sizeof label.text, "%.0fM", tokens / (1 << 20));
+    else if (count > 0 && count % 1024 == 0)
+        snprintf(label.text, sizeof label.text, "%.0fK", tokens / 1024);
+    return label;
+}

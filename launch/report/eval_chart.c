@@ -1,0 +1,259 @@
+#include "launch/report/eval_chart.h"
+
+#include <math.h>
+#include <xxhash.h>
+
+#include "base/sizes.h"
+#include "launch/study/row.h"
+
+/* In the order in which a label names them. */
+enum {
+    MODEL = RF_MODEL_TRAIT,
+    ATTENTION = RF_OWN_TRAITS,
+    CALIBRATION,
+    USED,
+
+    TEST,
+    TASK,
+    METRIC,
+    SETTINGS,
+    SAMPLES,
+    TOKENS,
+    PARTS, /* a hash of what a row sums up, where its task cannot name it all */
+
+    DEVICE,
+    RANKS,
+    DTYPE,
+    KERNEL,
+    ROPE,
+    FINGERPRINT,
+    WEIGHTS,
+    COMMIT,
+
+    STARTED,
+    CELL, /* a part's length and depth */
+};
+
+#define T RF_TRAIT
+#define SPAN(first, last) (2 * T(last) - T(first))
+#define METHOD SPAN(ATTENTION, USED)
+#define QUESTION SPAN(TEST, PARTS)
+#define VARIANT SPAN(DEVICE, COMMIT)
+
+const char *const rf_footnote_signs[] = {"",       "*",  "\u2020",       "\u2021",       "\u00a7",
+                                         "\u00b6", "**", "\u2020\u2020", "\u2021\u2021", "\u00a7\u00a7"};
+
+static void put_count(rf_traits *traits, int index, int trait, double count, const char *one, const char *many) {
+    if (isfinite(count))
+        rf_trait_format(traits, index, trait, "%s %s", rf_short_count(count).text, count == 1 ? one : many);
+}
+
+static void put_traits(rf_traits *traits, int i, const rf_eval_row *row) {
+    rf_trait_put(traits, i, MODEL, "", row->model);
+    rf_trait_put(traits, i, RF_CAVEAT_TRAIT, "", rf_caveat(row->weights, row->hardware));
+    rf_trait_put(traits, i, ATTENTION, "", row->attention);
+    rf_trait_put(traits, i, CALIBRATION, "calibration ", row->calibration);
+    rf_trait_put(traits, i, USED, "as ", row->attention_used);
+
+    rf_trait_put(traits, i, TEST, "", row->test);
+    rf_trait_put(traits, i, TASK, "", row->task);
+    rf_trait_put(traits, i, METRIC, "by ", row->metric);
+    rf_trait_put(traits, i, SETTINGS, "", row->settings);
+    put_count(traits, i, SAMPLES, row->samples, "prompt", "prompts");
+
+    rf_trait_put(traits, i, DEVICE, "", rf_same(row->device, "cpu") ? "CPU" : row->device);
+    put_count(traits, i, RANKS, row->ranks, "rank", "ranks");
+    rf_trait_put(traits, i, DTYPE, "", row->dtype);
+    rf_trait_put(traits, i, KERNEL, "kernel ", row->kernel);
+    rf_trait_put(traits, i, ROPE, "RoPE ", row->rope);
+    rf_trait_put(traits, i, FINGERPRINT, "fingerprint ", row->fingerprint);
+    rf_trait_put(traits, i, WEIGHTS, "weights ", row->weights_hash);
+    rf_trait_put(traits, i, COMMIT, "commit ", row->commit);
+
+    rf_trait_put(traits, i, STARTED, "", row->started);
+    rf_trait_format(traits, i, CELL, "%.0f %.0f", row->length, row->depth);
+}
+
+static rf_status open_chart(const rf_table *table, bool (*takes)(const rf_eval_row *row), rf_eval_chart *own) {
+    int count = 0;
+    *own = (rf_eval_chart){0};
+    for (int i = 0; i < table->count; i++) count += takes(table->rows[i]);
+    RF_TRY(rf_chart_open(&own->chart, count));
+    for (int i = 0, index = 0; i < table->count; i++) {
+        if (!takes(table->rows[i])) continue;
+        own->chart.points[index].row = table->rows[i];
+        put_traits(&own->chart.traits, index++, table->rows[i]);
+    }
+    return RF_OK;
+}
+
+/* What is left makes the labels. A kernel that only follows from the device is not named, and so on. */
+static void drop_implied_traits(rf_traits *traits, rf_trait_set panel, rf_trait_set point) {
+    const rf_trait_set model = T(MODEL) | SPAN(ROPE, WEIGHTS);
+    rf_trait_drop_if_implied(traits, COMMIT, panel, point | METHOD | SPAN(DEVICE, WEIGHTS));
+    rf_trait_drop_if_implied(traits, USED, panel | T(ATTENTION), point | model | T(CALIBRATION));
+    rf_trait_drop_if_implied(traits, CALIBRATION, panel | T(ATTENTION), point | model);
+    rf_trait_drop_if_implied(traits, WEIGHTS, T(MODEL), T(ROPE) | T(FINGERPRINT));
+    rf_trait_drop_if_implied(traits, FINGERPRINT, T(MODEL), T(ROPE));
+    rf_trait_drop_if_implied(traits, ROPE, T(MODEL), 0);
+    rf_trait_drop_if_implied(traits, KERNEL, 0, T(DEVICE));
+    rf_trait_drop_if_implied(traits, DTYPE, 0, 0);
+    rf_trait_drop_if_implied(traits, RANKS, 0, 0);
+    rf_trait_drop_if_implied(traits, DEVICE, 0, 0);
+}
+
+/* ---- Footnotes ---- */
+
+int rf_footnote_of(const rf_eval_chart *chart, const rf_eval_row *row) {
+    if (!row->unsound[0]) return 0;
+    for (int i = 0; i < chart->footnote_count; i++)
+        if (rf_same(chart->reasons[i], row->unsound)) return i + 1;
+    return RF_FOOTNOTES;
+}
+
+/* They follow the entries that the key has. */
+static void add_footnotes(rf_eval_chart *own) {
+    rf_key_entry *entry = own->key;
+    while (entry->label) entry++;
+    for (int i = 0; i < own->chart.count && own->footnote_count < RF_FOOTNOTES; i++) {
+        const rf_eval_row *row = own->chart.points[i].row;
+        if (rf_footnote_of(own, row) <= own->footnote_count) continue;
+        const int next = own->footnote_count++;
+        own->reasons[next] = row->unsound;
+        rf_caption_add(&own->footnotes[next], "%s unsound: %s", rf_footnote_signs[next + 1],
+                       next + 1 < RF_FOOTNOTES ? row->unsound : "see the table");
+        entry++->label = own->footnotes[next].text;
+    }
+}
+
+/* ---- Quality against speed-up ---- */
+
+static bool is_total(const rf_eval_row *row) { return rf_same(row->task, RF_ALL_TASKS); }
+
+static bool is_whole_part(const rf_eval_row *row) { return isnan(row->depth) && !isnan(row->change.value + row->speedup.value); }
+
+/* What one method of one job was tested on. */
+typedef struct {
+    bool has_total;
+    int tasks;
+    const char *names[2]; /* of the first tasks */
+    double shortest, longest;
+    uint64_t hash;
+} coverage;
+
+static void cover(coverage *job, const rf_eval_row *row, bool new_task) {
+    if (is_total(row)) {
+        job->has_total = true;
+        return;
+    }
+    if (job->tasks == 0) job->shortest = job->longest = row->length;
+    job->shortest = fmin(job->shortest, row->length);
+    job->longest = fmax(job->longest, row->length);
+    job->hash += XXH3_64bits_withSeed(row->task, strlen(row->task), isnan(row->length) ? 0 : (uint64_t)row->length);
+    if (new_task && job->tasks < 2) job->names[job->tasks] = row->task;
+    job->tasks += new_task;
+}
+
+/* A total is named by its parts, since every job calls it "all". */
+static void name_task(rf_traits *traits, const rf_chart_point *point, const coverage *job) {
+    const rf_eval_row *row = point->row;
+    const coverage own = {.tasks = 1, .names = {row->task}, .shortest = row->length, .longest = row->length};
+    const coverage *parts = is_total(row) && job->tasks > 0 ? job : &own;
+    rf_caption name = {""};
+    rf_caption_add(&name, "%s", parts->names[0]);
+    if (parts->tasks == 2) rf_caption_add(&name, " and %s", parts->names[1]);
+    if (parts->tasks > 2) rf_caption_add(&name, " and %d more", parts->tasks - 1);
+    if (parts->shortest < parts->longest) rf_caption_add(&name, ", %s to", rf_short_count(parts->shortest).text);
+    if (!isnan(parts->longest))
+        rf_caption_add(&name, "%s %s tokens", parts->shortest < parts->longest ? "" : ",",
+                       rf_short_count(parts->longest).text);
+    rf_trait_put(traits, point->index, TASK, "", name.text);
+    put_count(traits, point->index, TOKENS, row->tokens, "token in all", "tokens in all");
+    if (parts->hash) rf_trait_put(traits, point->index, PARTS, "parts ", rf_hex(parts->hash).text);
+}
+
+/* Leaves out the parts of a job that has a total. first_job, first_task: scratch. */
+static void sum_up_jobs(rf_chart *chart, coverage *jobs, int *first_job, int *first_task) {
+    const rf_trait_set job = RF_SUBJECT_TRAITS | T(ATTENTION) | T(TEST) | T(SETTINGS) | VARIANT | T(STARTED);
+    rf_traits_group(&chart->traits, job, first_job);
+    rf_traits_group(&chart->traits, job | T(TASK), first_task);
+    for (int i = 0; i < chart->count; i++) cover(&jobs[first_job[i]], chart->points[i].row, first_task[i] == i);
+    for (int i = 0; i < chart->count; i++) {
+        rf_chart_point *point = &chart->points[i];
+        const rf_eval_row *row = point->row;
+        point->left_out = jobs[first_job[i]].has_total && !is_total(row);
+        point->size = isnan(row->tokens / row->samples) ? 0 : row->tokens / row->samples;
+        name_task(&chart->traits, point, &jobs[first_job[i]]);
+        if (point->left_out) rf_trait_put(&chart->traits, i, TEST, "part of ", row->test); /* it splits no panel */
+    }
+}
+
+rf_status rf_quality_open(const rf_table *table, rf_eval_chart *quality) {
+    RF_TRY(open_chart(table, is_whole_part, quality));
+    rf_chart *chart = &quality->chart;
+    coverage *jobs = NULL;
+    int *scratch = NULL;
+    rf_status status = RF_NEW(jobs, chart->count);
+    if (status == RF_OK) status = RF_NEW(scratch, 2 * (int64_t)chart->count);
+    if (status == RF_OK) sum_up_jobs(chart, jobs, scratch, scratch + chart->count);
+    free(jobs);
+    free(scratch);
+    RF_TRY(status);
+
+    const rf_trait_set named = RF_SUBJECT_TRAITS | T(TEST) | T(TASK) | T(SETTINGS);
+    rf_trait_drop_if_implied(&chart->traits, PARTS, named, T(METRIC) | T(SAMPLES) | T(TOKENS));
+    rf_trait_drop_if_implied(&chart->traits, TOKENS, named, T(METRIC) | T(SAMPLES));
+    rf_trait_drop_if_implied(&chart->traits, SAMPLES, named, T(METRIC));
+    rf_trait_drop_if_implied(&chart->traits, METRIC, named, 0);
+    const rf_trait_set panel = RF_SUBJECT_TRAITS | QUESTION;
+    drop_implied_traits(&chart->traits, panel, 0);
+    RF_TRY(rf_chart_sort(chart, (rf_chart_keys){RF_SUBJECT_TRAITS | T(TEST), panel, METHOD, VARIANT}));
+    quality->columns = 2;
+    quality->key[0].label = "Whiskers: 95% intervals";
+    add_footnotes(quality);
+    return RF_OK;
+}
+
+/* ---- The needle grid ---- */
+
+static bool is_cell(const rf_eval_row *row) { return !isnan(row->length + row->depth + row->score.value); }
+
+rf_status rf_needles_open(const rf_table *table, rf_eval_chart *needles) {
+    RF_TRY(open_chart(table, is_cell, needles));
+    rf_chart *chart = &needles->chart;
+    rf_traits *traits = &chart->traits;
+    for (int i = 0; i < chart->count; i++) {
+        const rf_eval_row *row = chart->points[i].row;
+        chart->points[i].x = row->length;
+        chart->points[i].y = row->depth;
+    }
+    /* One grid may take jobs of different lengths, each with its own calibration. */
+    const rf_trait_set grid = RF_SUBJECT_TRAITS | T(ATTENTION) | T(TASK) | T(SETTINGS);
+    drop_implied_traits(traits, grid, T(CELL));
+    rf_trait_drop_if_implied(traits, SAMPLES, grid | METHOD | VARIANT, T(CELL));
+
+    /* Methods go down the page, and kinds across it. */
+    int kinds = 0;
+    rf_traits_group(traits, T(TASK), traits->groups);
+    for (int i = 0; i < chart->count; i++) kinds += traits->groups[i] == i;
+    needles->columns = kinds == 2 || kinds == 4 ? 2 : 3;
+    const rf_trait_set section = RF_SUBJECT_TRAITS | METHOD | VARIANT;
+    RF_TRY(rf_chart_sort(chart, (rf_chart_keys){.section = section, .panel = section | grid | T(SAMPLES)}));
+
+    needles->key[0] = (rf_key_entry){"none found", .fill = "fc '" RF_NONE_FOUND "' fs solid noborder"};
+    needles->key[1] = (rf_key_entry){"half", .fill = "fc '" RF_HALF_FOUND "' fs solid noborder"};
+    needles->key[2] = (rf_key_entry){"all", .fill = "fc '" RF_ALL_FOUND "' fs solid noborder"};
+    add_footnotes(needles);
+    return RF_OK;
+}
+
+rf_caption rf_eval_title(const rf_eval_chart *chart, const rf_chart_panel *panel) {
+    const rf_traits *traits = &chart->chart.traits;
+    const rf_trait_set shown = chart->chart.keys.panel & ~RF_SUBJECT_TRAITS;
+    const int index = panel->first->index;
+    const rf_caption first = rf_traits_label(traits, index, shown & (METHOD | T(TEST)));
+    rf_caption title = {""};
+    rf_caption_add(&title, "%s%s%s", first.text, shown & T(TEST) ? ": " : "\n",
+                   rf_traits_label(traits, index, shown & ~METHOD & ~T(TEST)).text);
+    return title;
+}

@@ -1,0 +1,59 @@
+/* The layout of every figure: a heading, one key, and a grid of framed panels that fits a paper's column or its page.
+ * Lengths are in inches. */
+#ifndef RF_LAUNCH_REPORT_PAGE_H
+#define RF_LAUNCH_REPORT_PAGE_H
+
+#include "launch/report/chart.h"
+#include "launch/report/gnuplot.h"
+
+/* In gnuplot's words. */
+typedef struct {
+    char text[96];
+} rf_style;
+
+/* A method has a colour and a variant has its dashes, unless there is only one method. Shapes tell all apart. */
+const char *rf_series_colour(const rf_chart *chart, int series);
+rf_style rf_line_style(const rf_chart *chart, int series);
+rf_style rf_point_style(const rf_chart *chart, int series, bool hollow);
+
+typedef struct {
+    const char *label;
+    const char *fill, *line; /* the style of its sample; a note has neither */
+} rf_key_entry;
+
+typedef struct {
+    rf_caption title, x_title;
+    const char *y_title;
+    double least_width; /* of the axes */
+
+    /* Where the x axis has ticks of the figure's own. */
+    int ticks;
+    double left, right;
+} rf_frame;
+
+typedef struct {
+    double x;
+    rf_caption label;
+} rf_tick;
+
+typedef struct {
+    const char *name; /* in its file's */
+    const void *subject;
+    rf_caption heading;
+
+    /* The key has the series of this chart, if any, and then `more`, which ends with a NULL label. */
+    const rf_chart *series;
+    bool curves; /* a series' sample has a line */
+    const rf_key_entry *more;
+
+    int panels, most_columns;
+    double plot_height; /* of a panel's axes; 0 for a square */
+    rf_frame (*frame)(const void *subject, int panel);
+    rf_tick (*tick)(const void *subject, int panel, int index);
+    void (*plot)(FILE *script, const void *subject, int panel); /* in a frame that has been set */
+} rf_figure;
+
+/* Writes a figure's script. Refuses a picture that is too large for the format. */
+rf_status rf_page_write(FILE *script, rf_format format, const rf_figure *figure);
+
+#endif

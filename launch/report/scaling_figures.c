@@ -1,0 +1,319 @@
+/* The three figures of a scaling study. */
+#include <math.h>
+
+#include "base/sizes.h"
+#include "launch/report/figures.h"
+
+#define GUIDE "lw 0.7 dt (1,3)"
+#define GREY_GUIDE "lc '#707070' " GUIDE
+#define FILL(colour) "fc '" colour "' fs solid noborder"
+
+static const rf_key_entry ideal[] = {{"ideal", .line = GREY_GUIDE}, {0}};
+static const rf_key_entry parts[] = {{"attention", .fill = FILL("#37474f")},
+                                     {"linear", .fill = FILL("#90a4ae")},
+                                     {"waiting", .fill = FILL("#e69f00")},
+                                     {"idle", .fill = FILL("#f5deb3")},
+                                     {0}};
+
+static const rf_chart_panel *panel_of(const void *study, int panel) {
+    return &((const rf_scaling_chart *)study)->chart.panels[panel];
+}
+
+static bool is_strong(const rf_row *row) { return rf_same(row->scaling, rf_scaling_names[RF_STRONG]); }
+
+/* ---- Frames ---- */
+
+/* One rank goes without saying. */
+static void add_baselines(rf_caption *title, const rf_scaling_chart *study, const rf_chart_panel *panel) {
+    enum { MOST = 4 };
+    const char *names[MOST + 1] = {0};
+    int count = 0;
+    for (int i = 0; i < panel->end - panel->first && count <= MOST; i++) {
+        const char *name = study->baselines[panel->by_x[i]->index];
+        int earlier = 0;
+        while (earlier < count && !rf_same(names[earlier], name)) earlier++;
+        if (earlier == count) names[count++] = name;
+    }
+    if (count == 0 || (count == 1 && rf_same(names[0], "1"))) return;
+    rf_caption_add(title, " (baseline%s: ", count > 1 ? "s" : "");
+    for (int i = 0; i < count; i++) rf_caption_add(title, "%s%s", i ? ", " : "", i < MOST ? names[i] : "...");
+    rf_caption_add(title, ")");
+}
+
+static rf_caption title_of(const rf_scaling_chart *study, const rf_chart_panel *panel, bool with_baselines) {
+    const rf_row *row = panel->first->row;
+    rf_caption title = rf_panel_subject(&study->chart, panel);
+    if (is_strong(row))
+        rf_caption_add(&title, "%s tokens", rf_short_count(row->length).text);
+    else
+        rf_caption_add(&title, "Weak scaling by %s",
+                       rf_same(row->scaling, rf_scaling_names[RF_WEAK_WORK]) ? "work" : "tokens");
+    if (with_baselines) add_baselines(&title, study, panel);
+    return title;
+}
+
+static rf_caption x_title_of(const rf_chart_panel *panel) {
+    const rf_row *first = panel->first->row;
+    rf_caption device = rf_device_kinds(first->devices);
+    for (const rf_chart_point *point = panel->first; point < panel->end && device.text[0]; point++)
+        if (!rf_same(rf_device_kinds(((const rf_row *)point->row)->devices).text, device.text)) device.text[0] = '\0';
+    rf_caption title = {"Ranks"};
+    if (device.text[0]) rf_caption_add(&title, " (%s)", device.text);
+    if (!is_strong(first)) rf_caption_add(&title, " and tokens");
+    return title;
+}
+
+/* The subset and, in weak scaling, the tokens, where all of the tick's points have the same. */
+static rf_caption tick_label(const rf_chart_panel *panel, int tick) {
+    const rf_chart_point *const *points = panel->ticks[tick];
+    const rf_row *first = points[0]->row;
+    bool one_subset = true;
+    bool one_length = !is_strong(first);
+    for (int i = 1; i < points[0]->slots; i++) {
+        const rf_row *row = points[i]->row;
+        if (!rf_same(row->subset, first->subset)) one_subset = false;
+        if (row->tokens != first->tokens) one_length = false;
+    }
+    rf_caption label = {""};
+    const char *end = first->subset + rf_start_within(first->subset, 64);
+    for (const char *c = first->subset; c < end && one_subset; c++)
+        rf_caption_add(&label, *c == '+' ? "\n%c" : "%c", *c);
+    if (!one_subset) rf_caption_add(&label, "%.0f", first->ranks);
+    if (one_length) rf_caption_add(&label, "\n%s", rf_short_count(first->tokens).text);
+    return label;
+}
+
+/* A doubling of the ranks is one step. */
+static rf_tick curve_tick(const void *study, int panel, int tick) {
+    const rf_chart_panel *own = panel_of(study, panel);
+    return (rf_tick){log2(own->ticks[tick][0]->x), tick_label(own, tick)};
+}
+
+static rf_frame curve_frame(const void *study, int panel, const char *y_title, bool with_baselines) {
+    const rf_chart_panel *own = panel_of(study, panel);
+    const int ticks = own->tick_count;
+    const double left = log2(own->ticks[0][0]->x), right = log2(own->ticks[ticks - 1][0]->x);
+    const double margin = right - left < 0.01 ? 0.55 : fmax(0.08, 0.25 / (ticks - 1)) * (right - left);
+    return (rf_frame){title_of(study, own, with_baselines),
+                      x_title_of(own),
+                      y_title,
+                      .ticks = ticks,
+                      .left = left - margin,
+                      .right = right + margin};
+}
+
+static rf_figure figure_of(const rf_scaling_chart *study, const char *name) {
+    const rf_chart *chart = &study->chart;
+    if (chart->count == 0) return (rf_figure){.name = name};
+    return (rf_figure){.name = name,
+                       .subject = study,
+                       .heading = rf_chart_heading(chart),
+                       .series = chart,
+                       .curves = true,
+                       .more = ideal,
+                       .panels = chart->panel_count,
+                       .most_columns = 3,
+                       .plot_height = 1.45,
+                       .tick = curve_tick};
+}
+
+/* ---- Curves ---- */
+
+/* A figure that is in proportion to speed, how far the slowest and the fastest repeat would move it, and its ideal. */
+typedef struct {
+    double value, low, high, ideal;
+} spread;
+
+static spread spread_of(const rf_row *row, double value) {
+    const spread bare = {value, value, value, row->efficiency > 0 ? value / row->efficiency : value};
+    spread s = bare;
+    char *end = NULL;
+    for (const char *text = row->repeat_seconds; *text; text = end) {
+        const double repeat = value * row->seconds / strtod(text, &end);
+        if (end == text || !isfinite(repeat) || repeat <= 0) return bare;
+        s.low = fmin(s.low, repeat);
+        s.high = fmax(s.high, repeat);
+    }
+    return s;
+}
+
+typedef spread measure(const rf_row *row);
+
+static spread throughput(const rf_row *row) { return spread_of(row, row->tokens_per_second); }
+static spread efficiency(const rf_row *row) { return spread_of(row, 100 * row->efficiency); }
+
+static spread extent(const rf_chart_point *first, const rf_chart_point *end, measure *of) {
+    spread all = {.low = INFINITY};
+    for (const rf_chart_point *point = first; point < end; point++) {
+        const spread own = of(point->row);
+        all.low = fmin(all.low, fmin(own.low, own.ideal));
+        all.high = fmax(all.high, fmax(own.high, own.ideal));
+    }
+    return all;
+}
+
+static void put_point(FILE *script, const rf_chart_point *point, measure *of) {
+    const spread y = of(point->row);
+    fprintf(script, "%g %g %g %g %g\n", log2(point->x), y.value, y.low, y.high, y.ideal);
+}
+
+static const rf_chart_point *next_series(const rf_chart_panel *panel, const rf_chart_point *point) {
+    const int series = point->series;
+    while (point < panel->end && point->series == series) point++;
+    return point;
+}
+
+static void plot_curves(FILE *script, const rf_scaling_chart *study, const rf_chart_panel *panel, measure *of) {
+    for (const rf_chart_point *first = panel->first; first < panel->end; first = next_series(panel, first)) {
+        const rf_chart_point *start = study->starts[first->index], *end = next_series(panel, first);
+        fprintf(script, "# log2 of the ranks, median, slowest repeat, fastest repeat, ideal\n$curve%d << END\n",
+                first->series);
+        if (start && first->x > 1) put_point(script, start, of);
+        for (const rf_chart_point *point = first; point < end; point++) put_point(script, point, of);
+        fputs("END\n", script);
+    }
+    fputs(of == efficiency ? "plot 100 " GREY_GUIDE : "plot NaN", script);
+    for (const rf_chart_point *first = panel->first; first < panel->end; first = next_series(panel, first)) {
+        const int series = first->series;
+        const char *colour = rf_series_colour(&study->chart, series);
+        if (of == throughput) fprintf(script, ", \\\n  $curve%d using 1:5 with lines lc '%s' " GUIDE, series, colour);
+        fprintf(script, ", \\\n  $curve%d using 1:3:(0):($4-$3) with vectors nohead lc '%s' lw 0.6", series, colour);
+        fprintf(script, ", \\\n  $curve%d using 1:2 with lines %s", series, rf_line_style(&study->chart, series).text);
+        fprintf(script, ", \\\n  $curve%d using 1:2 with points %s", series,
+                rf_point_style(&study->chart, series, false).text);
+    }
+    fputc('\n', script);
+}
+
+/* Round values, as many to a decade as leave about five on the axis. It ends on two of them. */
+static void put_log_axis(FILE *script, spread all) {
+    static const double ladders[][8] = {{1, 1.5, 2, 3, 4, 5, 7}, {1, 2, 5}, {1, 3}, {1}};
+    const double low = fmax(all.low, 1e-9), high = fmin(all.high, 1e18);
+    const double *ladder = ladders[(high > 5 * low) + (high > 60 * low) + (high > 600 * low)];
+    double decade = pow(10, floor(log10(low)) - 1);
+    double bottom = 0;
+    fputs("set logscale y\nset ytics (", script);
+    for (int step = 0;; step++) {
+        if (ladder[step] == 0) {
+            step = 0;
+            decade *= 10;
+        }
+        const double tick = ladder[step] * decade;
+        if (tick < low / 1.03) bottom = tick;
+        const int unit = (tick >= 1e4 || (tick >= 1e3 && high >= 7e3)) + (tick >= 1e6);
+        fprintf(script, "'%g%s' %g", tick / pow(1e3, unit), unit == 0 ? "" : unit == 1 ? "k" : "M", tick);
+        if (!(tick <= fmax(high, low) * 1.03)) {
+            fprintf(script, ")\nset yrange [%g:%g]\n", bottom / 1.001, tick * 1.001);
+            return;
+        }
+        fputs(", ", script);
+    }
+}
+
+static rf_frame frame_throughput(const void *study, int panel) {
+    return curve_frame(study, panel, "Tokens per second", false);
+}
+
+static void plot_throughput(FILE *script, const void *study, int panel) {
+    const rf_chart_panel *own = panel_of(study, panel);
+    put_log_axis(script, extent(own->first, own->end, throughput));
+    plot_curves(script, study, own, throughput);
+}
+
+rf_figure rf_throughput_figure(const rf_scaling_chart *study) {
+    rf_figure figure = figure_of(study, "throughput");
+    figure.frame = frame_throughput;
+    figure.plot = plot_throughput;
+    return figure;
+}
+
+static rf_frame frame_efficiency(const void *study, int panel) {
+    return curve_frame(study, panel, "Efficiency (%)", true);
+}
+
+/* The first panel sets the y axis of all. */
+static void plot_efficiency(FILE *script, const void *subject, int panel) {
+    const rf_scaling_chart *study = subject;
+    const rf_chart *chart = &study->chart;
+    if (panel == 0) {
+        const double highest = fmax(extent(chart->points, chart->points + chart->count, efficiency).high, 100);
+        fprintf(script, "set yrange [0:%g]\nset ytics %g\n", 1.06 * highest, 20 * ceil(highest / 150));
+    }
+    plot_curves(script, study, &chart->panels[panel], efficiency);
+}
+
+rf_figure rf_efficiency_figure(const rf_scaling_chart *study) {
+    rf_figure figure = figure_of(study, "efficiency");
+    figure.frame = frame_efficiency;
+    figure.plot = plot_efficiency;
+    return figure;
+}
+
+/* ---- Bars ---- */
+
+static int most_bars(const rf_chart_panel *panel) {
+    int64_t most = 1;
+    for (int tick = 0; tick < panel->tick_count; tick++) most = rf_max(most, panel->ticks[tick][0]->slots);
+    return (int)most;
+}
+
+static rf_tick bar_tick(const void *study, int panel, int tick) {
+    return (rf_tick){tick, tick_label(panel_of(study, panel), tick)};
+}
+
+static rf_frame frame_breakdown(const void *study, int panel) {
+    const rf_chart_panel *own = panel_of(study, panel);
+    return (rf_frame){.title = title_of(study, own, false),
+                      .x_title = x_title_of(own),
+                      .y_title = is_strong(own->first->row) ? "Seconds \u00d7 ranks" : "Seconds",
+                      .least_width = 0.09 * most_bars(own) * own->tick_count,
+                      .ticks = own->tick_count,
+                      .left = -0.55,
+                      .right = own->tick_count - 0.45};
+}
+
+/* Times ranks in strong scaling, so that perfect scaling gives bars of one height. Returns the height. */
+static double put_bar(FILE *script, const rf_chart_point *point, double width) {
+    const rf_row *row = point->row;
+    const double seconds[] = {0, row->attention_seconds, row->linear_seconds, row->wait_seconds, row->idle_seconds};
+    double top = 0;
+    fprintf(script, "%g %d", point->tick + (point->slot - (point->slots - 1) / 2.0) * width, point->series + 1);
+    for (size_t part = 0; part < RF_COUNT(seconds); part++) {
+        top += seconds[part] * (is_strong(row) ? row->ranks : 1);
+        fprintf(script, " %g", top);
+    }
+    fputc('\n', script);
+    return top;
+}
+
+static void plot_breakdown(FILE *script, const void *subject, int panel) {
+    const rf_scaling_chart *study = subject;
+    const rf_chart_panel *own = panel_of(study, panel);
+    const double width = fmin(0.8 / most_bars(own), 0.5);
+    double tallest = 1e-9;
+    fputs("# x, series, then the top of each part\n$bars << END\n", script);
+    for (const rf_chart_point *point = own->first; point < own->end; point++)
+        tallest = fmax(tallest, put_bar(script, point, width));
+
+    const double decade = pow(10, floor(log10(tallest / 3)));
+    const double step = decade * (tallest < 6 * decade ? 1 : tallest < 12 * decade ? 2 : 5);
+    fprintf(script, "END\nset yrange [0:%g]\nset ytics %g\nplot NaN", 1.12 * tallest, step);
+    for (int part = 0; parts[part].label; part++)
+        fprintf(script, ", \\\n  $bars using 1:3:($1-%g):($1+%g):%d:%d with boxxyerror %s", 0.44 * width, 0.44 * width,
+                part + 3, part + 4, parts[part].fill);
+    for (const rf_chart_point *first = own->first; first < own->end; first = next_series(own, first))
+        fprintf(script, ", \\\n  $bars every ::%td::%td using 1:($7+%g) with points %s", first - own->first,
+                next_series(own, first) - own->first - 1, 0.05 * tallest,
+                rf_point_style(&study->chart, first->series, false).text);
+    fputc('\n', script);
+}
+
+rf_figure rf_breakdown_figure(const rf_scaling_chart *study) {
+    rf_figure figure = figure_of(study, "breakdown");
+    figure.curves = false;
+    figure.more = parts;
+    figure.frame = frame_breakdown;
+    figure.tick = bar_tick;
+    figure.plot = plot_breakdown;
+    return figure;
+}

@@ -1,6 +1,7 @@
 #include "model/hub.h"
 
 #include <errno.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -24,7 +25,44 @@ static bool is_hub_name(const char *name) {
     return repository[0] != '\0' && repository[hub_word(repository)] == '\0';
 }
 
-/* The first variable that is set decides, as in huggingface_hub, which also expands a leading ~. */
+/* The length of the $NAME or ${NAME} that starts the text, and its value. NULL if it is unset, or if there is none. */
+static const char *variable_at(const char *text, size_t *length) {
+    if (text[0] != '$') return NULL;
+    const bool braced = text[1] == '{';
+    const char *start = text + 1 + braced;
+    const size_t letters = braced ? strcspn(start, "}") : strspn(start, LETTERS);
+    char name[256];
+    if (letters >= sizeof name || (braced && start[letters] != '}')) return NULL;
+    snprintf(name, sizeof name, "%.*s", (int)letters, start);
+    *length = letters + (braced ? 3 : 1);
+    return getenv(name);
+}
+
+/* Python's expandvars(expanduser(text)), which leaves what it does not know as it stands. */
+static rf_status expand(const char *text, rf_path *path) {
+    *path = (rf_path){""};
+    if (text[0] == '~') {
+        char user[256];
+        const size_t length = strcspn(text, "/");
+        snprintf(user, sizeof user, "%.*s", (int)length - 1, text + 1);
+        const struct passwd *entry = user[0] ? getpwnam(user) : NULL;
+        const char *home = entry ? entry->pw_dir : user[0] ? NULL : getenv("HOME");
+        if (home) RF_TRY(rf_path_format(path, "%s", home));
+        if (home) text += length;
+    }
+    while (*text) {
+        const rf_path before = *path;
+        size_t length = 0;
+        const char *value = variable_at(text, &length);
+        if (!value) length = 1 + strcspn(text + 1, "$");
+        RF_TRY(
+            rf_path_format(path, "%s%.*s", before.text, (int)(value ? strlen(value) : length), value ? value : text));
+        text += length;
+    }
+    return RF_OK;
+}
+
+/* The first variable that is set decides, as in huggingface_hub. */
 static rf_status find_cache(rf_path *cache) {
     static const char *const places[][2] = {
         {"HF_HUB_CACHE", ""},
@@ -34,12 +72,12 @@ static rf_status find_cache(rf_path *cache) {
         {"HOME", "/.cache/huggingface/hub"},
         {NULL},
     };
-    const char *home = getenv("HOME");
     for (int i = 0; places[i][0]; i++) {
         const char *value = getenv(places[i][0]);
         if (!value || value[0] == '\0') continue;
-        const bool tilde = home && strncmp(value, "~/", 2) == 0;
-        return rf_path_format(cache, "%s%s%s", tilde ? home : "", value + tilde, places[i][1]);
+        rf_path folder;
+        RF_TRY(expand(value, &folder));
+        return rf_path_format(cache, "%s%s", folder.text, places[i][1]);
     }
     return rf_refuse("cannot find the Hugging Face cache: neither HF_HOME nor HOME is set.");
 }

@@ -39,6 +39,28 @@ static void the_most_specific_variable_wins(void **state) {
     }
 }
 
+static void expands_a_variable_as_huggingface_hub_does(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"$SCRATCH/hf", "big/hf"},
+        {"${SCRATCH}_2/$SCRATCH", "big_2/big"},
+        {"~", "me"},
+        {"~/$SCRATCH", "me/big"},
+        {"$ABSENT/${ABSENT}", "$ABSENT/${ABSENT}"},
+        {"a$/${SCRATCH", "a$/${SCRATCH"},
+        {"~nobody-here/a", "~nobody-here/a"},
+    };
+    setenv("HOME", "me", 1);
+    setenv("SCRATCH", "big", 1);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        rf_path path;
+        setenv("HF_HUB_CACHE", cases[i][0], 1);
+        cache_model(cases[i][1], "models--a--expanded");
+        assert_ok(rf_path_format(&path, "%s/models--a--expanded/snapshots/12fd", cases[i][1]));
+        assert_found("a/expanded", path.text);
+    }
+}
+
 static void tells_folders_from_hub_names(void **state) {
     (void)state;
     setenv("HF_HUB_CACHE", "cache", 1);
@@ -70,6 +92,7 @@ static void a_broken_download_gets_the_line_to_run(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(the_most_specific_variable_wins),
+        scratch_test(expands_a_variable_as_huggingface_hub_does),
         scratch_test(tells_folders_from_hub_names),
         scratch_test(a_broken_download_gets_the_line_to_run),
     };

@@ -32,10 +32,7 @@ if(RINGFILL_CUDA)
 endif()
 if(RINGFILL_CUDA AND CMAKE_CUDA_COMPILER)
     set(RINGFILL_HAS_CUDA ON)
-    # Machine code from the A100 to the H100, and PTX for later GPUs. A driver older than the toolkit cannot use PTX.
-    set(CMAKE_CUDA_ARCHITECTURES "80-real;86-real;90a-real;90-virtual" CACHE STRING "CUDA architectures")
-    enable_language(CXX CUDA)
-    find_package(CUDAToolkit 12 REQUIRED)
+    include(${CMAKE_CURRENT_LIST_DIR}/enable_cuda.cmake)
     # A module's NCCL comes before one that lies in the toolkit.
     rf_find_library(nccl nccl.h "Load NCCL, or set NCCL_ROOT to its folder, or RINGFILL_CUDA to OFF."
                     ${NCCL_ROOT} $ENV{NCCL_ROOT} $ENV{NCCL_HOME} ENV CPATH ENV C_INCLUDE_PATH

@@ -1,7 +1,9 @@
 #include "dist/host.h"
 
 #include <omp.h>
+#include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/sizes.h"
 
@@ -40,6 +42,8 @@ static rf_grant read_grant(const rf_gpu *gpus, int gpu_count, int threads) {
                       .quota = rf_cpu_quota(""),
                       .gpu_count = gpu_count};
     for (int ordinal = 0; ordinal < gpu_count; ordinal++) grant.gpus[ordinal] = gpus[ordinal];
+    const char *mask = getenv("CUDA_VISIBLE_DEVICES");
+    if (mask) grant.gpu_mask = XXH3_64bits(mask, strlen(mask));
     sched_getaffinity(0, sizeof grant.binding, &grant.binding);
     add_openmp_places(&grant.binding);
     /* mpirun binds by a habit of its own. What Slurm withholds belongs to other jobs. */

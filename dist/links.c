@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "base/sizes.h"
+#include "dist/network.h"
 #include "dist/ring.h"
 
 /* One block to a panel, and enough of them that a slot is used twice. */
@@ -75,7 +76,8 @@ static rf_status count_wrong_bytes(trial *t, uint64_t *wrong) {
 
 /* The first pass opens the connection, and is the one that is compared. The receiver describes the link. */
 static rf_status run_trial(trial *t, rf_link *link) {
-    rf_link found = {t->ends[SENDER], t->ends[RECEIVER], t->test.bytes, 0, 0};
+    rf_link found = {.from = t->ends[SENDER], .to = t->ends[RECEIVER], .bytes = t->test.bytes};
+    const uint64_t tcp_before = t->test.timed_passes > 0 ? rf_tcp_bytes_received() : 0;
     for (int pass = 0; pass <= t->test.timed_passes; pass++) {
         if (pass > 0) RF_TRY(rf_barrier(t->transport->world));
         const double start = rf_now();
@@ -84,6 +86,7 @@ static rf_status run_trial(trial *t, rf_link *link) {
         if (pass == 1 || seconds < found.seconds) found.seconds = seconds;
     }
     if (t->role != RECEIVER) return RF_OK;
+    found.tcp = t->test.timed_passes > 0 && rf_tcp_bytes_received() >= tcp_before + t->test.bytes;
     *link = found;
     return count_wrong_bytes(t, &link->wrong_bytes);
 }

@@ -9,6 +9,7 @@ typedef struct {
     uint64_t bytes;
     uint64_t wrong_bytes;
     double seconds; /* of the fastest timed pass; 0 without any */
+    bool tcp;       /* the timed passes ran over TCP */
 } rf_link;
 
 typedef struct {

@@ -1,7 +1,9 @@
 /* Panels over NCCL. Every step is queued on the device's transfer stream and ordered by events, so the host never
- * waits for the panel in hand. The communicator is nonblocking, since only such a one can be aborted safely. */
+ * waits for the panel in hand. The communicator is nonblocking where it can be, since only such a one can be aborted
+ * safely. */
 #include <nccl.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "dist/timeline.h"
@@ -11,8 +13,10 @@
 #define OLDEST_NCCL NCCL_VERSION(2, 18, 0)
 _Static_assert(NCCL_VERSION_CODE >= OLDEST_NCCL, "ringfill needs NCCL 2.18 or later: set NCCL_ROOT to its folder");
 
-/* Sends and receives hold their multiprocessors while they wait. NCCL_MAX_CTAS overrides this. */
-enum { MOST_CTAS = 8 };
+/* Before this release a nonblocking call ends, on a thread of its own, by making GPU 0 current. Every rank then holds a
+ * context there, or fails if that GPU is in exclusive mode. So those releases block: if one hangs, the progress thread
+ * ends the job without an abort. */
+#define FIRST_NONBLOCKING_NCCL NCCL_VERSION(2, 24, 0)
 
 /* A dead link would fill the stream, and a full stream blocks the host inside CUDA, where no deadline holds. */
 enum { MOST_GATHERS_QUEUED = 2 * RF_PANELS_IN_FLIGHT };
@@ -20,13 +24,40 @@ enum { MOST_GATHERS_QUEUED = 2 * RF_PANELS_IN_FLIGHT };
 typedef struct {
     rf_transport base;
     ncclComm_t comm;
+    bool started;
     rf_timeline steps; /* a mark before each and one after a gather, so that a stalled link can be named */
 } nccl_transport;
+
+/* NCCL's words for what a site or a container commonly gets wrong. */
+static const char *cure_for(const char *error) {
+    static const char hidden[] =
+        " A rank cannot open its neighbour's GPU. Ask Slurm for --gpus-per-node, not "
+        "--gpus-per-task, and give a container all of the job's GPUs.";
+    static const char shared[] = " Give /dev/shm more room, as with docker run --shm-size=1g.";
+    static const char locked[] =
+        " Lift the limit on locked memory, with ulimit -l unlimited or docker run --ulimit "
+        "memlock=-1.";
+    static const char interface[] = " Name an interface that joins the hosts in NCCL_SOCKET_IFNAME.";
+    static const char *const cures[][2] = {
+        {"invalid device ordinal", hidden},
+        {"nvmlDeviceGetHandleByPciBusId", hidden},
+        {"/dev/shm", shared},
+        {"ibv_reg_mr", locked},
+        {"ibv_create_", locked},
+        {"socketStartConnect", interface},
+        {"socketPollConnect", interface},
+        {"no socket interface", interface},
+    };
+    for (size_t i = 0; i < RF_COUNT(cures); i++)
+        if (strstr(error, cures[i][0])) return cures[i][1];
+    return "";
+}
 
 static rf_status checked(const nccl_transport *self, ncclResult_t result) {
     if (result == ncclSuccess || result == ncclInProgress) return RF_OK;
     self->base.world->broken = true;
-    return rf_fail("NCCL failed: %s. %s", ncclGetErrorString(result), ncclGetLastError(self->comm));
+    const char *error = ncclGetLastError(self->comm);
+    return rf_fail("NCCL failed: %s. %s%s", ncclGetErrorString(result), error, cure_for(error));
 }
 
 static rf_status read_state(nccl_transport *self, ncclResult_t *state) {
@@ -38,18 +69,29 @@ static rf_status read_state(nccl_transport *self, ncclResult_t *state) {
     return RF_OK;
 }
 
+static rf_wait_state state_in_a_call(const nccl_transport *self) {
+    if (!self->started) return RF_WAIT_STARTING;
+    return self->base.seating.seats > 1 ? RF_WAIT_ON_RING : RF_WAIT_ON_RANKS;
+}
+
+/* Comes before a call that may wait for other ranks, since one that blocks cannot say so. `settle` comes after it. */
+static void announce_call(const nccl_transport *self) {
+    rf_watch *watch = self->base.world->watch;
+    if (watch) rf_watch_report(watch, state_in_a_call(self)); /* an alarm is left for `settle` to find */
+}
+
 static rf_status poll_call(void *context, rf_wait_state *state) {
     nccl_transport *self = context;
     ncclResult_t result = ncclSuccess;
     RF_TRY(read_state(self, &result));
-    *state = result == ncclSuccess ? RF_WAIT_OVER : self->base.seating.seats > 1 ? RF_WAIT_ON_RING : RF_WAIT_ON_RANKS;
+    *state = result == ncclSuccess ? RF_WAIT_OVER : state_in_a_call(self);
     return RF_OK;
 }
 
 /* A call that is still in progress has not queued its work yet, and nothing may follow it until it has. */
 static rf_status settle(nccl_transport *self, ncclResult_t result) {
     RF_TRY(checked(self, result));
-    return result == ncclInProgress ? rf_wait(self->base.world, poll_call, self) : RF_OK;
+    return rf_wait(self->base.world, poll_call, self);
 }
 
 static rf_status poll_room(void *context, rf_wait_state *state) {
@@ -84,6 +126,7 @@ static rf_status queue_step(nccl_transport *self, const rf_gather *gather, int s
         status = checked(self, ncclSend(panel + out.offset, out.bytes, ncclUint8, seating->next, self->comm, stream));
     if (in.bytes > 0 && status == RF_OK)
         status = checked(self, ncclRecv(panel + in.offset, in.bytes, ncclUint8, seating->previous, self->comm, stream));
+    announce_call(self);
     const ncclResult_t ended = ncclGroupEnd(); /* after a failure too, or the abort would fall inside the group */
     return status == RF_OK ? settle(self, ended) : status;
 }
@@ -121,6 +164,7 @@ static void abort_comm(nccl_transport *self) {
 static void close_transport(rf_transport *transport) {
     nccl_transport *self = (nccl_transport *)transport;
     transport->seating = (rf_seating){0};
+    announce_call(self);
     if (self->comm && !transport->world->broken && settle(self, ncclCommFinalize(self->comm)) == RF_OK)
         ncclCommDestroy(self->comm);
     else
@@ -166,8 +210,12 @@ rf_status rf_nccl_transport_open(rf_world *world, rf_device *device, rf_transpor
     if (world->rank == 0) RF_TRY(checked(self, ncclGetUniqueId(&id)));
     RF_TRY(rf_broadcast(world, 0, &id, sizeof id));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    config.maxCTAs = MOST_CTAS;
-    RF_TRY(checked(self, ncclCommInitRankConfig(&self->comm, world->size, id, world->rank, &config)));
-    return rf_wait(world, poll_call, self);
+    config.blocking = loaded_version() < FIRST_NONBLOCKING_NCCL;
+    /* NCCL shares its thread blocks among all peers, so a cap on them would leave a send one. It launches only those
+     * that have work. Outside a cluster, each can start as soon as attention leaves any one multiprocessor. */
+    config.cgaClusterSize = 0;
+    announce_call(self);
+    RF_TRY(settle(self, ncclCommInitRankConfig(&self->comm, world->size, id, world->rank, &config)));
+    self->started = true;
+    return RF_OK;
 }

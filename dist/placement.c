@@ -44,6 +44,8 @@ static void join_seats(const host *h, int from, int to) {
     place->blind = place->gpu >= 0;
     for (int ordinal = 0; ordinal < h->grants[from].gpu_count; ordinal++)
         if (rf_find_gpu(&h->gpus, &h->grants[from].gpus[ordinal]) == gpu_of(h, to)) place->blind = false;
+    /* Behind one mask two processes see the same GPUs, unless the kernel keeps some from them. */
+    place->isolated = place->blind && h->grants[from].gpu_mask == h->grants[to].gpu_mask;
 }
 
 /* From the first rank, always on to the closest that is left. NVLink joins GPUs in groups in which each reaches every

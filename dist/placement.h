@@ -22,6 +22,7 @@ typedef struct {
     rf_limit quota;
     int gpu_count; /* 0 on every rank of a job on the CPU */
     rf_gpu gpus[RF_MOST_GPUS];
+    uint64_t gpu_mask; /* a hash of CUDA_VISIBLE_DEVICES */
 } rf_grant;
 
 typedef struct {
@@ -31,6 +32,7 @@ typedef struct {
     bool far;        /* none of the rank's cores is near its GPU */
     bool nvlink;     /* to the GPU of the next seat on this host, the first coming after the last */
     bool blind;      /* to that GPU, which is hidden from it */
+    bool isolated;   /* and not by CUDA_VISIBLE_DEVICES, which NCCL sees through, but by a cgroup or a container */
     int seat;        /* among the ranks of its host */
     cpu_set_t cores; /* as hardware threads */
     cpu_set_t given; /* its binding at the start */

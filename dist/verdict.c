@@ -1,13 +1,24 @@
 #include "dist/verdict.h"
 
 bool rf_is_advancing(const rf_heartbeat *before, const rf_heartbeat *now) {
-    const bool blocked = now->state == RF_WAIT_ON_RING || now->state == RF_WAIT_ON_RANKS;
+    const bool blocked = now->state != RF_WAIT_OVER && now->state != RF_WAIT_COMPUTING;
     return (!blocked && !now->last) || now->waits != before->waits || now->steps != before->steps;
+}
+
+bool rf_is_starting(const rf_heartbeat *beats, int ranks) {
+    for (int rank = 0; rank < ranks; rank++)
+        if (beats[rank].state == RF_WAIT_STARTING) return true;
+    return false;
 }
 
 /* The two ends of a dead link stop first, and every other rank gets at least one step further. Of the two, the
  * receiver is the one whose source is as far behind as itself. */
 rf_status rf_blame_stall(const rf_heartbeat *beats, const rf_member *members, int ranks, double seconds) {
+    if (rf_is_starting(beats, ranks))
+        return rf_fail(
+            "all ranks live, but NCCL has not started after %g s. Name an interface that joins the hosts in "
+            "NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows where it is stuck, and --transport mpi does without it.",
+            seconds);
     int to = -1;
     for (int rank = 0; rank < ranks; rank++) {
         const rf_heartbeat *beat = &beats[rank];
@@ -18,8 +29,8 @@ rf_status rf_blame_stall(const rf_heartbeat *beats, const rf_member *members, in
     }
     if (to < 0)
         return rf_fail(
-            "all ranks live, but have waited for each other for %g s. If they were starting NCCL, NCCL_DEBUG=INFO "
-            "shows where it is stuck, and --transport mpi does without it.",
+            "all ranks live, but have waited for each other for %g s. NCCL_DEBUG=INFO shows whether NCCL is stuck, "
+            "and --transport mpi does without it.",
             seconds);
     const int from = beats[to].source;
     return rf_fail("all ranks live, but the link between rank %d on %s and rank %d on %s has been stalled for %g s.",

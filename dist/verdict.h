@@ -17,6 +17,9 @@ typedef struct {
 /* Whether a rank has got anywhere between two heartbeats, or is computing. */
 bool rf_is_advancing(const rf_heartbeat *before, const rf_heartbeat *now);
 
+/* Whether any rank waits for NCCL to start. */
+bool rf_is_starting(const rf_heartbeat *beats, int ranks);
+
 /* For a job in which all ranks live and none has advanced for `seconds`: fails, naming the link at fault. */
 rf_status rf_blame_stall(const rf_heartbeat *beats, const rf_member *members, int ranks, double seconds);
 

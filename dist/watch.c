@@ -148,12 +148,14 @@ static rf_status judge(rf_watch *watch) {
         watch->unanswered--;
         return rf_fail("rank %d on %s has been silent for %g s.", rank, world->members[rank].host, patience);
     }
+    if (world->rank > 0) return RF_OK;
 
     /* A rank that has just died stalls the ring too, so a link is blamed only once all have been heard from since. */
-    if (world->rank > 0 || watch->clock - watch->advanced <= patience) return RF_OK;
+    const double deadline = rf_is_starting(watch->beats, world->size) ? RF_TIMEOUTS_TO_START * patience : patience;
+    if (watch->clock - watch->advanced <= deadline) return RF_OK;
     for (int rank = 1; rank < world->size; rank++)
-        if (!watch->beats[rank].last && watch->peers[rank].heard - watch->advanced <= patience) return RF_OK;
-    return rf_blame_stall(watch->beats, world->members, world->size, patience);
+        if (!watch->beats[rank].last && watch->peers[rank].heard - watch->advanced <= deadline) return RF_OK;
+    return rf_blame_stall(watch->beats, world->members, world->size, deadline);
 }
 
 static void do_chore_and_rest(rf_watch *watch) {

@@ -10,6 +10,9 @@
 
 enum { RF_DEFAULT_STALL_TIMEOUT = 60 }; /* seconds */
 
+/* A library that starts shows no progress, and from a cold file system it takes long. It gets so many timeouts. */
+enum { RF_TIMEOUTS_TO_START = 5 };
+
 typedef struct rf_watch rf_watch;
 
 typedef struct {
@@ -48,6 +51,7 @@ typedef enum {
     RF_WAIT_COMPUTING, /* for this rank's own device, which is at work */
     RF_WAIT_ON_RING,   /* for a step of the ring */
     RF_WAIT_ON_RANKS,  /* for the others to join a collective */
+    RF_WAIT_STARTING,  /* for NCCL to start */
 } rf_wait_state;
 
 typedef rf_status rf_poll(void *context, rf_wait_state *state);

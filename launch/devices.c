@@ -6,6 +6,7 @@
 #include "base/sizes.h"
 #include "base/text.h"
 #include "dist/host.h"
+#include "dist/nccl_settings.h"
 #include "launch/doctor/doctor.h"
 #include "launch/engine.h"
 
@@ -66,6 +67,20 @@ static bool share_a_gpu(const rf_engine *engine) {
     return false;
 }
 
+/* If a rank cannot open the GPU of its neighbour, this also sets the message. */
+static bool isolate_their_gpus(const rf_engine *engine) {
+    for (int rank = 0; rank < engine->world.size; rank++)
+        if (rf_is_isolated(engine->world.members, engine->places, rank)) return true;
+    return false;
+}
+
+static rf_status open_nccl(rf_engine *engine) {
+    const char *note = NULL;
+    RF_TRY(rf_settle_nccl_variables(&engine->world, engine->device->name, &note));
+    if (note) rf_engine_note(engine, "%s", note);
+    return rf_nccl_transport_open(&engine->world, engine->device, &engine->transport);
+}
+
 static rf_status open_transport(rf_engine *engine, const char *flag) {
     enum { AUTO, NCCL, MPI };
     rf_world *world = &engine->world;
@@ -83,14 +98,24 @@ static rf_status open_transport(rf_engine *engine, const char *flag) {
                                           : rf_refuse("%s. Start one rank for each GPU, or pass --transport mpi.",
                                                       rf_last_error())));
     }
-    const bool nccl = kind == NCCL || (kind == AUTO && !engine->device->on_host && !shared);
-    return rf_agree(world,
-                    (nccl ? rf_nccl_transport_open : rf_mpi_transport_open)(world, engine->device, &engine->transport));
+    const bool isolated = kind == AUTO && !shared && isolate_their_gpus(engine);
+    if (isolated) rf_engine_note(engine, "%s Until then, panels go through host memory over MPI.", rf_last_error());
+
+    const bool nccl = kind == NCCL || (kind == AUTO && !engine->device->on_host && !shared && !isolated);
+    return rf_agree(world, nccl ? open_nccl(engine) : rf_mpi_transport_open(world, engine->device, &engine->transport));
+}
+
+/* Linux's sets of cores have no room for more, and each thread has buffers of its own. */
+static rf_status check_threads(int threads) {
+    if (threads <= CPU_SETSIZE) return RF_OK;
+    return rf_refuse("--threads can be at most %s, not %s. Without it, each rank takes its share of the cores.",
+                     rf_grouped(CPU_SETSIZE).text, rf_grouped(threads).text);
 }
 
 static rf_status place_ranks(rf_engine *engine, int gpu_count, int threads) {
     rf_world *world = &engine->world;
     rf_gpu gpus[RF_MOST_GPUS];
+    RF_TRY(rf_agree(world, check_threads(threads)));
     RF_TRY(rf_agree(world, rf_cuda_survey(gpu_count, gpus)));
     RF_TRY(rf_place_world(world, gpus, gpu_count, threads, engine->places, engine->ring_order));
     engine->threads = engine->places[world->rank].threads;

@@ -38,16 +38,18 @@ static json_t *rank_json(const rf_examination *job, int rank) {
                               rf_json_number(result->bound), "ok", rf_kernel_is_right(result)));
     json_t *gpu = place->gpu < 0 ? json_null()
                                  : json_pack("{si ss ss}", "index", place->gpu, "uuid", facts->uuid, "pci", place->pci);
-    return json_pack("{si ss ss so ss si si ss ss so so}", "rank", rank, "host", job->members[rank].host, "device",
-                     facts->device, "gpu", gpu, "cpus", ranges(&place->cores).text, "cores", place->core_count,
-                     "threads", place->threads, "memory_nodes", ranges(&place->nodes).text, "kernel", facts->kernel,
-                     "versions", versions, "checks", checks);
+    return json_pack("{si ss ss so ss si si ss ss so so si so so}", "rank", rank, "host", job->members[rank].host,
+                     "device", facts->device, "gpu", gpu, "cpus", ranges(&place->cores).text, "cores",
+                     place->core_count, "threads", place->threads, "memory_nodes", ranges(&place->nodes).text, "kernel",
+                     facts->kernel, "versions", versions, "checks", checks, "rdma_ports", facts->network.rdma_ports,
+                     "shared_bytes", rf_json_number(facts->network.shared_bytes), "locked_bytes",
+                     rf_json_number(facts->network.locked_bytes));
 }
 
 static json_t *link_json(const rf_examination *job, const rf_link *link) {
-    return json_pack("{si si ss sI sI so}", "from", link->from, "to", link->to, "over", rf_link_kind(job, link),
-                     "bytes", (json_int_t)link->bytes, "wrong_bytes", (json_int_t)link->wrong_bytes, "bytes_per_second",
-                     rf_json_number(rf_link_speed(link)));
+    return json_pack("{si si ss sb sI sI so}", "from", link->from, "to", link->to, "over", rf_link_kind(job, link),
+                     "tcp", link->tcp, "bytes", (json_int_t)link->bytes, "wrong_bytes", (json_int_t)link->wrong_bytes,
+                     "bytes_per_second", rf_json_number(rf_link_speed(link)));
 }
 
 static bool has_fault(const rf_findings *findings) { return findings->count > 0 && findings->at[0].fault; }
@@ -61,9 +63,10 @@ static rf_status print_json(const rf_examination *job, const rf_findings *findin
     for (const rf_finding *finding = findings->at; finding < findings->at + findings->count; finding++)
         json_array_append_new(list, json_pack("{ss sb si ss}", "topic", finding->topic, "fault", finding->fault,
                                               "count", finding->count, "message", finding->text));
-    return rf_console_json(json_pack("{si sb ss si ss so so so}", "schema", 1, "ok", !has_fault(findings), "device",
+    return rf_console_json(json_pack("{si sb ss si ss sb so so so}", "schema", 1, "ok", !has_fault(findings), "device",
                                      job->places[0].gpu < 0 ? "cpu" : "cuda", "ranks", job->ranks, "transport",
-                                     job->transport, "per_rank", ranks, "links", links, "findings", list));
+                                     job->transport, "mpi_over_tcp", job->mpi_over_tcp, "per_rank", ranks, "links",
+                                     links, "findings", list));
 }
 
 static void print_ranks(const rf_examination *job) {
@@ -101,8 +104,10 @@ static void print_links(const rf_examination *job) {
     if (job->link_count == 0) return;
     printf("\n%4s %4s  %-20s %9s  %s\n", "from", "to", "over", "GB/s", "data");
     for (const rf_link *link = job->links; link < job->links + job->link_count; link++)
-        printf("%4d %4d  %-4s %-15s %9.2f  %s\n", link->from, link->to, job->transport, rf_link_kind(job, link),
-               rf_link_speed(link) / 1e9, link->wrong_bytes ? "CORRUPTED" : "intact");
+        printf("%4d %4d  %-4s %-15s %9.2f  %s\n", link->from, link->to, job->transport,
+               link->tcp ? "TCP" : rf_link_kind(job, link), rf_link_speed(link) / 1e9,
+               link->wrong_bytes ? "CORRUPTED" : "intact");
+    printf("\nMPI's own messages %s TCP.\n", job->mpi_over_tcp ? "go over" : "do not go over");
 }
 
 static void print_findings(const rf_findings *findings) {

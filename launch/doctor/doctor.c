@@ -12,7 +12,7 @@ static const rf_link_test GPU_LINK_TEST = {.bytes = (size_t)64 << 20, .timed_pas
 static const rf_link_test CPU_LINK_TEST = {.bytes = (size_t)8 << 20, .timed_passes = 3};
 
 static rf_status examine_rank(rf_device *device, rf_rank_facts *facts) {
-    *facts = (rf_rank_facts){.versions = rf_read_versions()};
+    *facts = (rf_rank_facts){.versions = rf_read_versions(), .network = rf_read_host_network()};
     snprintf(facts->device, sizeof facts->device, "%s", device->name);
     snprintf(facts->uuid, sizeof facts->uuid, "%s", device->uuid);
     snprintf(facts->kernel, sizeof facts->kernel, "%s", device->kernel);
@@ -47,7 +47,9 @@ rf_status rf_examine_ranks(rf_engine *engine, rf_examination *examination) {
 rf_status rf_examine_links(rf_engine *engine, rf_examination *examination) {
     if (examination->link_count == 0) return RF_OK;
     const rf_link_test test = engine->device->on_host ? CPU_LINK_TEST : GPU_LINK_TEST;
-    return rf_engine_conclude(engine, rf_check_links(engine->transport, engine->ring_order, test, examination->links));
+    rf_status status = rf_check_links(engine->transport, engine->ring_order, test, examination->links);
+    if (status == RF_OK) status = rf_mpi_uses_tcp(&engine->world, &examination->mpi_over_tcp);
+    return rf_engine_conclude(engine, status);
 }
 
 void rf_examination_free(rf_examination *examination) {

@@ -2,6 +2,7 @@
 #ifndef RF_LAUNCH_DOCTOR_DOCTOR_H
 #define RF_LAUNCH_DOCTOR_DOCTOR_H
 
+#include "dist/network.h"
 #include "dist/placement.h"
 #include "launch/doctor/check.h"
 #include "launch/doctor/versions.h"
@@ -11,6 +12,7 @@ typedef struct {
     char device[128], uuid[48], kernel[16];
     rf_versions versions;
     rf_kernel_results kernels;
+    rf_host_network network;
 } rf_rank_facts;
 
 typedef struct {
@@ -21,6 +23,7 @@ typedef struct {
     rf_rank_facts *facts;     /* by rank */
     int link_count;           /* 0 for one rank */
     rf_link *links;           /* by seat */
+    bool mpi_over_tcp;
 } rf_examination;
 
 /* Both are collective, and the ranks come first. The result points into the engine. Free it after a failure too. */
@@ -51,5 +54,8 @@ void rf_diagnose(const rf_examination *examination, rf_findings *findings);
 
 /* Whether the launcher confines a rank while cores stand idle. If so it sets the message, which every job shows. */
 bool rf_is_confined(const rf_member *members, const rf_place *places, int rank);
+
+/* The same, for whether a cgroup or a container keeps a rank from its neighbour's GPU. */
+bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank);
 
 #endif

@@ -5,10 +5,14 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "base/text.h"
 #include "launch/doctor/doctor.h"
 
 /* Less than InfiniBand or PCIe gives on any host that has such GPUs, and more than 10 Gb Ethernet does. */
 static const double LEAST_SPEED_FOR_GPUS = 2e9;
+
+/* Well under what NVIDIA advises, which is 1 GiB and no limit, and well over a container's 64 MiB and Linux's 8 MiB. */
+static const double LEAST_SHARED_BYTES = 512 << 20, LEAST_LOCKED_BYTES = 1 << 30;
 
 #define found(...) (rf_set_error(__VA_ARGS__), true)
 
@@ -78,12 +82,70 @@ static bool far_gpu(const rf_examination *job, int rank) {
         rank, host_of(job, rank), job->places[rank].pci);
 }
 
+bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank) {
+    if (!places[rank].isolated) return false;
+    return found(
+        "rank %d on %s cannot open its neighbour's GPU, and NCCL fails between such ranks. Ask Slurm for "
+        "--gpus-per-node, not --gpus-per-task, and give a container all of the job's GPUs.",
+        rank, members[rank].host);
+}
+
 static bool hidden_peer(const rf_examination *job, int rank) {
+    if (rf_is_isolated(job->members, job->places, rank)) return true;
     if (!on_nccl(job) || !job->places[rank].blind) return false;
     return found(
-        "rank %d on %s cannot see its neighbour's GPU, so NCCL may go through host memory instead of NVLink. Ask Slurm "
-        "for --gpus-per-node, not --gpus-per-task, and ringfill gives each rank its own.",
+        "CUDA_VISIBLE_DEVICES hides its neighbour's GPU from rank %d on %s, so the ring may miss NVLink. Show "
+        "every rank all GPUs, as Slurm's --gpus-per-node does, and ringfill gives each its own.",
         rank, host_of(job, rank));
+}
+
+static int ranks_beside(const rf_examination *job, int rank) {
+    int count = 0;
+    for (int other = 0; other < job->ranks; other++) count += job->members[other].node == job->members[rank].node;
+    return count - 1;
+}
+
+static bool spans_hosts(const rf_examination *job) { return ranks_beside(job, 0) + 1 < job->ranks; }
+
+static bool little_shared_memory(const rf_examination *job, int rank) {
+    const double bytes = job->facts[rank].network.shared_bytes;
+    if (!on_nccl(job) || job->members[rank].node != rank || ranks_beside(job, rank) == 0) return false;
+    if (bytes >= LEAST_SHARED_BYTES) return false;
+    return found(
+        "/dev/shm on %s has %s free, and NCCL joins the GPUs of a host through it. Give it more room, as with "
+        "docker run --shm-size=1g.",
+        host_of(job, rank), rf_byte_size((uint64_t)bytes).text);
+}
+
+static bool little_locked_memory(const rf_examination *job, int rank) {
+    const rf_host_network *host = &job->facts[rank].network;
+    if (!spans_hosts(job) || host->rdma_ports == 0 || host->locked_bytes >= LEAST_LOCKED_BYTES) return false;
+    return found(
+        "rank %d on %s may lock %s of memory, and InfiniBand and RoCE lock every buffer. Run ulimit -l "
+        "unlimited before sbatch or mpirun, or docker run --ulimit memlock=-1.",
+        rank, host_of(job, rank), rf_byte_size((uint64_t)host->locked_bytes).text);
+}
+
+static bool all_have_rdma(const rf_examination *job) {
+    for (int rank = 0; rank < job->ranks; rank++)
+        if (job->facts[rank].network.rdma_ports == 0) return false;
+    return spans_hosts(job);
+}
+
+static bool mpi_on_tcp(const rf_examination *job, int rank) {
+    if (rank > 0 || !job->mpi_over_tcp || !all_have_rdma(job)) return false;
+    return found(
+        "MPI uses TCP, though every host has InfiniBand or RoCE. ringfill needs MPI_THREAD_MULTIPLE, for which "
+        "Open MPI passes over a UCX built without --enable-mt. mpirun --mca pml ucx shows why it was not "
+        "taken.");
+}
+
+static bool nccl_on_tcp(const rf_examination *job, int seat) {
+    if (seat >= job->link_count || !job->links[seat].tcp || !on_nccl(job) || !all_have_rdma(job)) return false;
+    return found(
+        "NCCL uses TCP from %s to %s, though every host has InfiniBand or RoCE. NCCL_DEBUG=INFO shows why; a "
+        "container needs /dev/infiniband and libibverbs.",
+        host_of(job, job->links[seat].from), host_of(job, job->links[seat].to));
 }
 
 static bool mixed_versions(const rf_examination *job, int rank) {
@@ -128,8 +190,7 @@ static bool slow_link(const rf_examination *job, int seat) {
     if (usual > 0)
         return found(
             "%s, where others over %s carry %.3g or more, and the slowest sets the ring's pace. Look for other jobs or "
-            "a bad "
-            "port there, or leave that host out with Slurm's --exclude.",
+            "a bad port there, or leave that host out with Slurm's --exclude.",
             rf_last_error(), kind, usual / 1e9);
     if (!on_gpus(job) || speed >= LEAST_SPEED_FOR_GPUS) return false;
     return found("%s, which will keep GPUs waiting. %s", rf_last_error(),
@@ -150,6 +211,10 @@ static const struct {
     {"too few cores", false, too_few_cores},
     {"far GPU", false, far_gpu},
     {"hidden peer", false, hidden_peer},
+    {"shared memory", false, little_shared_memory},
+    {"locked memory", false, little_locked_memory},
+    {"MPI on TCP", false, mpi_on_tcp},
+    {"NCCL on TCP", false, nccl_on_tcp},
     {"mixed versions", false, mixed_versions},
     {"mixed GPUs", false, mixed_gpus},
     {"slow link", false, slow_link},

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from cluster.jobs import messages
+from cluster.jobs import STALL_TIMEOUT, messages
 from harness import EMULATED, only_message, run_unlike
 
 pytestmark = pytest.mark.skipif(not EMULATED.exists(), reason="ringfill-emulated needs the CUDA toolkit")
@@ -65,7 +65,10 @@ def test_releases_that_cannot_work_are_refused(versions, words, run):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("init-fails.2", f"rank 2 on {HOST} ends the job: NCCL failed"), ("init-hangs.1", "waited for each other")],
+    [
+        ("init-fails.2", f"rank 2 on {HOST} ends the job: NCCL failed"),
+        ("init-hangs.1", "NCCL has not started after 10 s"),
+    ],
     ids=["fails", "hangs"],
 )
 def test_a_fault_at_the_start(fault, words, stage, run):
@@ -88,6 +91,42 @@ def test_a_link_that_spoils_data_is_found_before_the_prefill(stage, run):
     (stage.folder / "transfer-corrupts.2").touch()
     stage.start(*run, program=EMULATED)
     assert f"the link from rank 1 on {HOST} to rank 2 on {HOST} corrupted" in only_message(stage.end(), 1)
+
+
+def test_a_link_that_spoils_only_long_messages_is_found_too(stage, run):
+    (stage.folder / "simple-corrupts.1").touch()
+    stage.start(*run, program=EMULATED, ranks=2)
+    assert f"the link from rank 0 on {HOST} to rank 1 on {HOST} corrupted" in only_message(stage.end(), 1)
+
+
+def test_a_slow_start_is_no_stall(stage, run):
+    (stage.folder / "init-is-slow.1").write_text(str(2 * STALL_TIMEOUT))
+    stage.start(*run, program=EMULATED, ranks=2)
+    done = stage.end()
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_release_that_blocks_cannot_hang_the_job(stage, run):
+    (stage.folder / "init-hangs.1").touch()
+    stage.start(*run, program=EMULATED, ranks=2, env={"RINGFILL_EMULATOR_NCCL": 22105})
+    assert "NCCL has not started after 10 s" in only_message(stage.end_of_all(), 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        ("Cuda failure 101 'invalid device ordinal'", "--gpus-per-node"),
+        ("Error while creating shared memory segment /dev/shm/nccl-AbC (size 9637888)", "--shm-size"),
+        ("Call to ibv_reg_mr failed with error Cannot allocate memory", "ulimit -l"),
+        ("socketStartConnect: Connect to 192.0.2.2<40001> failed : No route to host", "NCCL_SOCKET_IFNAME"),
+    ],
+    ids=["cgroup", "shm", "memlock", "interface"],
+)
+def test_a_common_error_gets_its_cure(error, cure, stage, run):
+    (stage.folder / "init-fails.1").write_text(error)
+    stage.start(*run, program=EMULATED, ranks=2)
+    message = only_message(stage.end_of_all(), 1)
+    assert error in message and cure in message
 
 
 def test_a_stopped_rank(stage, run):

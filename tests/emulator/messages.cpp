@@ -10,6 +10,9 @@
 namespace emulator {
 namespace {
 
+/* NCCL_P2P_LL_THRESHOLD on each of NCCL's channels. */
+constexpr size_t MOST_LL_BYTES = size_t{16384} * 64;
+
 void finish(const Message &message) {
     const Access access({message.data});
     const size_t bytes = message.bytes();
@@ -86,7 +89,8 @@ bool Group::step() {
     }
     if (!through) return false;
     for (Message &message : messages) {
-        if (link == Link::noisy && !message.sends) message.wire[0] ^= 1;
+        const bool noisy = link == Link::noisy || (link == Link::noisy_when_long && message.bytes() > MOST_LL_BYTES);
+        if (noisy && !message.sends) message.wire[0] ^= 1;
         finish(message);
     }
     messages.clear();

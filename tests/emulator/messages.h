@@ -26,8 +26,9 @@ struct Message {
     size_t bytes() const;
 };
 
-/* The link on which a group receives. A noisy one flips a bit of each message. */
-enum class Link { sound, noisy, dead };
+/* The link on which a group receives. A noisy one flips a bit of each message, or of each that is too long for
+ * NCCL's low-latency protocol. */
+enum class Link { sound, noisy, noisy_when_long, dead };
 
 /* The calls of a group, which run together. */
 class Group {

@@ -1,17 +1,27 @@
-/* The part of NCCL that ringfill calls: a non-blocking communicator of all MPI's ranks, and grouped sends and receives.
+/* The part of NCCL that ringfill calls: a communicator of all MPI's ranks, and grouped sends and receives.
  *
  * A call that returns ncclInProgress takes effect only at a later poll of ncclCommGetAsyncError, and until then any
  * other use of the communicator is refused. The first send to a peer stays in progress until that peer's host has made
  * its receive, and the other way round. Between connected peers every other group is queued at once, as all are by
- * older releases.
+ * older releases. A blocking communicator polls for itself.
  *
  * Tests spoil it through the folder $RINGFILL_EMULATOR_NCCL_FAULTS, where a file acts on rank R from when it appears:
- * init-fails.R, init-hangs.R, the same for transfer and finalize, transfer-corrupts.R, or gpu-fails.R, which breaks the
- * GPU at its next transfer. An abort leaves aborted.R. */
+ *
+ *     init-fails.R, init-hangs.R   and the same for transfer and finalize; a failure's message is the file's text
+ *     init-is-slow.R               by as many seconds as the file says
+ *     transfer-corrupts.R          every message that R receives
+ *     simple-corrupts.R            only those too long for the low-latency protocol
+ *     gpu-fails.R                  at its next transfer
+ *     gpu-is-exclusive.R           GPU 0 of R's host takes no second process
+ *     fabric-is-faulty.R           NVLS memory cannot be bound
+ *     has-rdma.R                   R's host has a network besides Socket, and so more channels to a peer
+ *
+ * The start leaves its settings in started.R, and an abort leaves aborted.R. */
 #include <nccl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -35,6 +45,8 @@ struct Member {
     int rank, version;
     ncclUniqueId id;
     char host[256], bus[16]; /* NCCL tells GPUs apart by these, not by UUID */
+    char network[64];
+    int channels; /* to a peer on the network */
 };
 
 } // namespace
@@ -50,7 +62,7 @@ struct ncclComm {
     ncclResult_t state = ncclInProgress;
     std::function<ncclResult_t()> pending; /* the call in progress, tried at each poll but the first */
     int polls = 0;
-    bool finalized = false;
+    bool blocking = false, finalized = false;
 
     std::set<std::pair<int, bool>> connected; /* by peer, and whether it is sent to */
     std::vector<MPI_Request> connecting;
@@ -80,13 +92,36 @@ std::string fault_file(ncclComm_t comm, const std::string &name) {
 
 bool ordered(ncclComm_t comm, const std::string &name) { return std::filesystem::exists(fault_file(comm, name)); }
 
+std::string text_of(ncclComm_t comm, const std::string &name) {
+    std::string line;
+    std::getline(std::ifstream(fault_file(comm, name)), line);
+    return line;
+}
+
+std::string variable(const char *name, const std::string &otherwise) {
+    const char *value = getenv(name);
+    return value && *value ? value : otherwise;
+}
+
 ncclResult_t begin(ncclComm_t comm, const std::string &stage, std::function<ncclResult_t()> call) {
     comm->pending = std::move(call);
-    if (ordered(comm, stage + "-fails"))
-        comm->pending = [stage] { return refuse(ncclSystemError, "The " + stage + " was made to fail."); };
+    if (ordered(comm, stage + "-fails")) {
+        const std::string text = text_of(comm, stage + "-fails");
+        const std::string why = text.empty() ? "The " + stage + " was made to fail." : text;
+        comm->pending = [why] { return refuse(ncclSystemError, why); };
+    }
     if (ordered(comm, stage + "-hangs") && stage != "transfer") comm->pending = [] { return ncclInProgress; };
     comm->polls = 0;
     return comm->state = ncclInProgress;
+}
+
+/* What a call returns that has begun. */
+ncclResult_t outcome(ncclComm_t comm) {
+    while (comm->blocking && comm->state == ncclInProgress) {
+        std::this_thread::yield();
+        comm->state = comm->pending();
+    }
+    return comm->state;
 }
 
 ncclResult_t check_ready(ncclComm_t comm) {
@@ -110,6 +145,9 @@ ncclResult_t check_members(ncclComm_t comm) {
             return refuse(ncclInvalidUsage, "the ranks have different ids, or two have the same rank");
         }
         if (member.version != comm->self.version) return refuse(ncclInvalidUsage, "Mismatched NCCL version detected");
+        /* NCCL compares neither. It fails or hangs when the two first connect. */
+        if (strcmp(member.network, comm->self.network) != 0) return refuse(ncclInternalError, "the networks differ");
+        if (member.channels != comm->self.channels) return refuse(ncclInternalError, "the channel counts differ");
         comm->mpi_ranks[member.rank] = static_cast<int>(i);
         for (size_t j = 0; j < i; j++) {
             if (strcmp(member.host, comm->members[j].host) != 0 || strcmp(member.bus, comm->members[j].bus) != 0)
@@ -130,6 +168,34 @@ ncclResult_t connect(ncclComm_t comm) {
     MPI_Iallgather(&comm->self, sizeof(Member), MPI_BYTE, comm->members.data(), sizeof(Member), MPI_BYTE, comm->mpi,
                    &comm->request);
     return ncclInProgress;
+}
+
+/* What the start does on this rank's host. */
+ncclResult_t set_up_host(ncclComm_t comm, int device) {
+    if (ordered(comm, "fabric-is-faulty") && variable("NCCL_NVLS_ENABLE", "2") != "0") {
+        return refuse(ncclUnhandledCudaError, "Failed to bind NVLink SHARP (NVLS) Multicast memory");
+    }
+    /* These releases end a call on a new thread by returning to the GPU that was current there. */
+    const bool opens_gpu_0 = !comm->blocking && comm->self.version < NCCL_VERSION(2, 24, 0);
+    if (opens_gpu_0 && device != 0 && ordered(comm, "gpu-is-exclusive")) {
+        return refuse(ncclUnhandledCudaError, "Cuda failure 'CUDA-capable device(s) is/are busy or unavailable'");
+    }
+    return ncclSuccess;
+}
+
+void choose_network(ncclComm_t comm) {
+    const bool rdma = ordered(comm, "has-rdma") && variable("NCCL_IB_DISABLE", "0") == "0";
+    Member &self = comm->self;
+    snprintf(self.network, sizeof self.network, "%s", variable("NCCL_NET", rdma ? "IB" : "Socket").c_str());
+    self.channels = std::stoi(variable("NCCL_NCHANNELS_PER_NET_PEER", rdma || settings().model.major >= 9 ? "4" : "2"));
+}
+
+void leave_settings(ncclComm_t comm, const ncclConfig_t &config) {
+    const auto shown = [](int value) { return value == NCCL_CONFIG_UNDEF_INT ? "null" : std::to_string(value); };
+    std::ofstream(fault_file(comm, "started"))
+        << R"({"blocking": )" << shown(config.blocking) << R"(, "maxCTAs": )" << shown(config.maxCTAs)
+        << R"(, "cgaClusterSize": )" << shown(config.cgaClusterSize) << R"(, "network": ")" << comm->self.network
+        << R"(", "channels": )" << comm->self.channels << "}\n";
 }
 
 void connect_peers(ncclComm_t comm, const std::vector<Message> &calls) {
@@ -200,9 +266,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *created, int ranks, ncclUniqueId
     if (rank < 0 || rank >= ranks) return refuse(ncclInvalidArgument, "the rank is out of range");
     int world = 0, device = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &world);
-    if (config->blocking != 0 || ranks != world) fault("only a non-blocking communicator of all ranks is emulated");
+    if (ranks != world) fault("only a communicator of all ranks is emulated");
 
-    Member self = {rank, 0, id, "", ""};
+    Member self = {rank, 0, id, "", "", "", 0};
     ncclGetVersion(&self.version);
     gethostname(self.host, sizeof self.host - 1);
     if (cudaGetDevice(&device) != cudaSuccess ||
@@ -212,8 +278,19 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *created, int ranks, ncclUniqueId
     ncclComm_t comm = *created = new ncclComm;
     comm->self = self;
     comm->mpi_ranks.assign(ranks, -1);
+    comm->blocking = config->blocking != 0;
+    choose_network(comm);
+    leave_settings(comm, *config);
+
+    using Clock = std::chrono::steady_clock;
+    const int delay = ordered(comm, "init-is-slow") ? std::stoi(text_of(comm, "init-is-slow")) : 0;
     MPI_Comm_idup(MPI_COMM_WORLD, &comm->mpi, &comm->request);
-    return begin(comm, "init", [comm] { return connect(comm); });
+    begin(comm, "init", [comm, device, loaded = Clock::now() + std::chrono::seconds(delay)] {
+        if (Clock::now() < loaded) return ncclInProgress;
+        const ncclResult_t result = connect(comm);
+        return result == ncclSuccess ? set_up_host(comm, device) : result;
+    });
+    return outcome(comm);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
@@ -239,6 +316,7 @@ ncclResult_t ncclGroupEnd() {
     reserve(comm->reserved = group_calls[0].stream, true);
     const Link link = ordered(comm, "transfer-hangs")      ? Link::dead
                       : ordered(comm, "transfer-corrupts") ? Link::noisy
+                      : ordered(comm, "simple-corrupts")   ? Link::noisy_when_long
                                                            : Link::sound;
     connect_peers(comm, group_calls);
     auto group = std::make_shared<Group>(comm->mpi, std::move(group_calls), link);
@@ -246,7 +324,7 @@ ncclResult_t ncclGroupEnd() {
     comm->queued.push_back(group);
     begin(comm, "transfer", [comm, group]() mutable { return queue_group(comm, group); });
     if (comm->connecting.empty() && comm->groups++ % 2 == 0) comm->state = comm->pending();
-    return comm->state;
+    return outcome(comm);
 }
 
 ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -261,10 +339,11 @@ ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, n
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     if (const ncclResult_t result = check_ready(comm); result != ncclSuccess) return result;
     comm->finalized = true;
-    return begin(comm, "finalize", [comm] {
+    begin(comm, "finalize", [comm] {
         advance();
         return idle(comm) ? ncclSuccess : ncclInProgress;
     });
+    return outcome(comm);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -300,6 +379,7 @@ const char *ncclGetErrorString(ncclResult_t result) {
     case ncclSuccess: return "no error";
     case ncclUnhandledCudaError: return "unhandled cuda error";
     case ncclSystemError: return "unhandled system error";
+    case ncclInternalError: return "internal error";
     case ncclInvalidArgument: return "invalid argument";
     case ncclInvalidUsage: return "invalid usage";
     case ncclInProgress: return "NCCL operation in progress";

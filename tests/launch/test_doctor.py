@@ -58,6 +58,17 @@ def test_gpus_and_nccl():
     assert all(link["wrong_bytes"] == 0 and link["bytes_per_second"] > 0 for link in result["links"])
 
 
+@pytest.mark.parametrize("network", ["tcp", "vader"])
+def test_it_says_whether_mpi_took_tcp(network):
+    chosen = {"OMPI_MCA_btl": f"self,{network}", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    result = report("doctor", ranks=2, env=chosen)
+    assert [result["mpi_over_tcp"], *(link["tcp"] for link in result["links"])] == [network == "tcp"] * 3
+
+
+def test_too_many_threads_are_refused_for_what_they_are():
+    assert "--threads can be at most 1,024, not 100,000" in refusal(*RUN, "--threads", 100000, stdin="1 2 3")
+
+
 def test_flags_of_a_prefill_are_refused():
     assert "--layout" in refusal("doctor", "--layout", "zigzag")
 

@@ -5,6 +5,7 @@
 enum { RANKS = 4 };
 
 static const rf_member members[RANKS] = {{"n1", 0}, {"n1", 0}, {"n2", 2}, {"n2", 2}};
+static const rf_host_network HEALTHY_HOST = {.rdma_ports = 1, .shared_bytes = 1e11, .locked_bytes = 1e11};
 static rf_place places[RANKS];
 static rf_rank_facts facts[RANKS];
 static rf_link links[RANKS];
@@ -17,11 +18,12 @@ static void heal(void) {
     for (int rank = 0; rank < RANKS; rank++) {
         places[rank] = (rf_place){
             .gpu = rank % 2, .pci = "0000:17:00.0", .nvlink = true, .core_count = 8, .share = 8, .threads = 8};
-        facts[rank] = (rf_rank_facts){.device = "H100", .kernels = {1, {{"RoPE", 0.01, 0.02}}}};
+        facts[rank] =
+            (rf_rank_facts){.device = "H100", .kernels = {1, {{"RoPE", 0.01, 0.02}}}, .network = HEALTHY_HOST};
         links[rank] = (rf_link){.from = rank, .to = (rank + 1) % RANKS, .bytes = 1 << 20};
         set_speed(rank, rank % 2 ? 20 : 200);
     }
-    job = (rf_examination){RANKS, "nccl", members, places, facts, RANKS, links};
+    job = (rf_examination){RANKS, "nccl", members, places, facts, RANKS, links, false};
 }
 
 /* There is just this finding. The cluster is healed afterwards. */
@@ -67,7 +69,32 @@ static void poor_places_are_named(void **state) {
     places[0].far = true;
     expect("far GPU", false, "--cpu-bind=none");
     places[0].blind = true;
-    expect("hidden peer", false, "--gpus-per-node");
+    expect("hidden peer", false, "CUDA_VISIBLE_DEVICES hides");
+    places[0].blind = places[0].isolated = true;
+    job.transport = "mpi";
+    expect("hidden peer", false, "NCCL fails between such ranks. Ask Slurm for --gpus-per-node");
+}
+
+static void what_a_container_or_a_site_withholds_is_named(void **state) {
+    (void)state;
+    heal();
+    facts[2].network.shared_bytes = 64 << 20;
+    expect("shared memory", false, "/dev/shm on n2 has 64");
+    facts[1].network.locked_bytes = 8 << 20;
+    expect("locked memory", false, "ulimit -l unlimited");
+    job.mpi_over_tcp = true;
+    expect("MPI on TCP", false, "MPI_THREAD_MULTIPLE");
+    links[1].tcp = true;
+    expect("NCCL on TCP", false, "from n1 to n2");
+}
+
+static void tcp_and_little_locked_memory_are_normal_on_ethernet(void **state) {
+    (void)state;
+    heal();
+    job.mpi_over_tcp = links[1].tcp = links[3].tcp = true;
+    for (int rank = 0; rank < RANKS; rank++) facts[rank].network = (rf_host_network){.shared_bytes = 1e11};
+    rf_diagnose(&job, &findings);
+    assert_int_equal(findings.count, 0);
 }
 
 static void differences_between_ranks_are_named(void **state) {
@@ -75,7 +102,7 @@ static void differences_between_ranks_are_named(void **state) {
     heal();
     facts[2].versions = (rf_versions){.of[RF_LIBRARIES - 1] = "2.19.3"};
     expect("mixed versions", false, "nccl is '' for rank 0 on n1, but '2.19.3' for rank 2 on n2");
-    facts[3] = (rf_rank_facts){.device = "A6000"};
+    facts[3] = (rf_rank_facts){.device = "A6000", .network = HEALTHY_HOST};
     expect("mixed GPUs", false, "H100, but that of rank 3 is A6000");
 }
 
@@ -104,6 +131,8 @@ int main(void) {
         cmocka_unit_test(a_healthy_cluster_has_no_finding),
         cmocka_unit_test(faults_are_named),
         cmocka_unit_test(poor_places_are_named),
+        cmocka_unit_test(what_a_container_or_a_site_withholds_is_named),
+        cmocka_unit_test(tcp_and_little_locked_memory_are_normal_on_ethernet),
         cmocka_unit_test(differences_between_ranks_are_named),
         cmocka_unit_test(a_link_is_slow_beside_its_kind_or_for_any_gpu),
         cmocka_unit_test(faults_come_first),

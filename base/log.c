@@ -77,7 +77,7 @@ static rf_status take_line(rf_log *log, const log_line *line, rf_take_object *ta
     return status;
 }
 
-rf_status rf_log_reopen(rf_log *log, const rf_log_format *format, const char *path) {
+static rf_status open_file(rf_log *log, const rf_log_format *format, const char *path) {
     *log = (rf_log){.format = format};
     RF_TRY(rf_path_format(&log->path, "%s", path));
     RF_TRY(rf_check_output(path));
@@ -90,7 +90,7 @@ rf_status rf_log_reopen(rf_log *log, const rf_log_format *format, const char *pa
 }
 
 rf_status rf_log_open(rf_log *log, const rf_log_format *format, const char *path, rf_take_object *take, void *context) {
-    RF_TRY(rf_log_reopen(log, format, path));
+    RF_TRY(open_file(log, format, path));
     rf_sync_folder_of(path);
     log_line line = {.text = malloc(LONGEST_LINE), .ended = true};
     rf_status status = line.text ? RF_OK : rf_fail("out of host memory while reading %s.", path);

@@ -32,9 +32,6 @@ rf_status rf_log_open(rf_log *log, const rf_log_format *format, const char *path
 /* For `take`: refuses the line in hand as none of ringfill's. fault: a phrase. */
 rf_status rf_log_refuse_line(rf_log *log, const char *fault);
 
-/* Opens and locks, without reading it again, a log that this job has read before. */
-rf_status rf_log_reopen(rf_log *log, const rf_log_format *format, const char *path);
-
 /* Adds a line, and releases the object; NULL stands for one that could not be built. Once this returns, the line
  * outlasts the job. A failure leaves the file as it was. */
 rf_status rf_log_add(rf_log *log, json_t *line);

@@ -12,6 +12,7 @@ add_subdirectory(plan)
 add_subdirectory(run)
 add_subdirectory(study)
 add_subdirectory(eval)
+add_subdirectory(report)
 
 # rf_dist is named so that it comes before the NCCL that it calls.
 add_executable(ringfill)

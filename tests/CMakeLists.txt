@@ -10,7 +10,7 @@ function(rf_unit_test name)
     set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 endfunction()
 
-foreach(folder base kernels scheduler dist model calib eval launch/doctor fuzz)
+foreach(folder base kernels scheduler dist model calib eval launch launch/doctor fuzz)
     add_subdirectory(${folder})
 endforeach()
 if(RINGFILL_HAS_CUDA)

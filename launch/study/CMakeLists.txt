@@ -13,5 +13,4 @@ target_sources(rf_cli PRIVATE ../cli/bench_flags.c ../cli/bench_prefill.c ../cli
 target_link_libraries(rf_cli PUBLIC rf_study)
 
 # Until their own folders list them.
-add_subdirectory(../report ../report)
 target_sources(rf_study PRIVATE ../eval/table.c ../eval/table_print.c)

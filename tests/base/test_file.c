@@ -3,8 +3,11 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
+#include <sys/xattr.h>
 
 #include "base/json.h"
+#include "base/mapping.h"
 #include "base/text_file.h"
 #include "tests/base/scratch.h"
 
@@ -93,6 +96,127 @@ static void a_draft_appears_only_when_committed(void **state) {
     assert_int_equal(count_files(), 2);
 }
 
+static struct stat facts_of(const char *path) {
+    struct stat facts;
+    assert_int_equal(lstat(path, &facts), 0);
+    return facts;
+}
+
+static void writes_through_links_that_lead_nowhere_yet(void **state) {
+    (void)state;
+    assert_ok(rf_make_folders("a/b"));
+    assert_int_equal(symlink("a/second", "first") | symlink("b/f", "a/second") | symlink("loop", "loop"), 0);
+    assert_ok(rf_write_file("first", "new", 3));
+    assert_holds("a/b/f", "new", 3);
+    assert_true(S_ISLNK(facts_of("first").st_mode) && S_ISLNK(facts_of("a/second").st_mode));
+    assert_refused(rf_write_file("loop", "", 0), "symbolic links");
+}
+
+static void a_draft_has_the_access_of_what_it_replaces(void **state) {
+    (void)state;
+    const gid_t group = geteuid() == 0 ? 4242 : getegid();
+    const mode_t modes[] = {0600, 0640, 0666};
+    for (int i = 0; i < 3; i++) {
+        rf_draft draft;
+        put_text("f", "old");
+        assert_int_equal(chown("f", geteuid(), group) | chmod("f", modes[i]), 0);
+        assert_ok(rf_draft_open(&draft, "f"));
+        assert_int_equal(facts_of(draft.temporary.text).st_mode & 0777, modes[i]);
+        assert_int_equal(facts_of(draft.temporary.text).st_gid, group);
+        assert_ok(rf_draft_commit(&draft));
+        assert_int_equal(facts_of("f").st_mode & 0777, modes[i]);
+    }
+}
+
+/* With an access control list, the mode's group bits are the list's mask: alone they would let the whole group in. */
+static void a_draft_keeps_an_access_control_list(void **state) {
+    (void)state;
+    static const char name[] = "system.posix_acl_access";
+    const struct {
+        uint32_t version;
+        struct {
+            uint16_t tag, rights;
+            uint32_t id;
+        } entries[5];
+    } list = {2, {{0x01, 6, ~0U}, {0x02, 4, 4242}, {0x04, 0, ~0U}, {0x10, 4, ~0U}, {0x20, 0, ~0U}}};
+    char after[sizeof list];
+    put_text("f", "old");
+    if (setxattr("f", name, &list, sizeof list, 0) != 0) skip();
+    assert_ok(rf_write_file("f", "new", 3));
+    assert_int_equal(getxattr("f", name, after, sizeof after), sizeof list);
+    assert_memory_equal(after, &list, sizeof list);
+}
+
+static void removes_stale_drafts_but_no_live_one(void **state) {
+    (void)state;
+    rf_draft live, other;
+    put_text("f.part", "a user's own");
+    assert_ok(rf_draft_open(&live, "f"));
+    for (int killed = 0; killed < 3; killed++) {
+        if (fork() == 0) _exit(rf_draft_open(&other, "f") != RF_OK);
+        int status = 0;
+        assert_true(wait(&status) > 0 && status == 0);
+        assert_int_equal(count_files(), 3);
+    }
+    assert_ok(rf_write_file("f", "other", 5));
+    fputs("live", live.stream);
+    assert_ok(rf_draft_commit(&live));
+    assert_holds("f", "live", 4);
+    assert_int_equal(count_files(), 2);
+}
+
+static void a_draft_that_was_taken_away_replaces_nothing(void **state) {
+    (void)state;
+    rf_draft draft;
+    put_text("f", "old");
+    assert_ok(rf_draft_open(&draft, "f"));
+    assert_int_equal(unlink(draft.temporary.text), 0);
+    put_text(draft.temporary.text, "another job's");
+    assert_int_equal(rf_draft_commit(&draft), RF_FAILED);
+    assert_holds("f", "old", 3);
+}
+
+static void writes_a_file_of_the_longest_name(void **state) {
+    (void)state;
+    char name[NAME_MAX + 2] = "";
+    memset(name, 'x', NAME_MAX);
+    assert_ok(rf_write_file(name, "new", 3));
+    assert_holds(name, "new", 3);
+    name[NAME_MAX] = 'x';
+    assert_refused(rf_check_writable(name), "too long");
+}
+
+static void map_zs(rf_mapping *mapping) {
+    static char content[1 << 16];
+    put_bytes("f", memset(content, 'z', sizeof content), sizeof content);
+    assert_int_equal(utimensat(AT_FDCWD, "f", (struct timespec[]){{1, 0}, {1, 0}}, 0), 0);
+    const int file = open("f", O_RDONLY);
+    *mapping = (rf_mapping){0};
+    assert_ok(rf_mapping_open(mapping, "f", file, sizeof content));
+    close(file);
+}
+
+static void a_mapping_outlasts_a_rename_and_reports_a_cut(void **state) {
+    (void)state;
+    rf_mapping mapping;
+    struct sigaction before, after;
+    sigaction(SIGBUS, NULL, &before);
+    map_zs(&mapping);
+    assert_ok(rf_write_file("f", "new", 3));
+    assert_int_equal(mapping.data[mapping.bytes - 1], 'z');
+    assert_ok(rf_mapping_check(&mapping));
+    rf_mapping_close(&mapping);
+
+    map_zs(&mapping);
+    assert_int_equal(truncate("f", 1) | rename("f", "moved"), 0);
+    assert_int_equal(mapping.data[mapping.bytes - 1], 0);
+    assert_int_equal(rf_mapping_check(&mapping), RF_FAILED);
+    assert_non_null(strstr(rf_last_error(), "/f was cut short"));
+    rf_mapping_close(&mapping);
+    sigaction(SIGBUS, NULL, &after);
+    assert_true(after.sa_handler == before.sa_handler);
+}
+
 static void a_failed_write_leaves_the_old_file(void **state) {
     (void)state;
     struct rlimit before;
@@ -178,6 +302,13 @@ int main(void) {
         scratch_test(reads_text_in_the_encoding_named),
         scratch_test(never_guesses_an_encoding),
         scratch_test(a_draft_appears_only_when_committed),
+        scratch_test(writes_through_links_that_lead_nowhere_yet),
+        scratch_test(a_draft_has_the_access_of_what_it_replaces),
+        scratch_test(a_draft_keeps_an_access_control_list),
+        scratch_test(removes_stale_drafts_but_no_live_one),
+        scratch_test(a_draft_that_was_taken_away_replaces_nothing),
+        scratch_test(writes_a_file_of_the_longest_name),
+        scratch_test(a_mapping_outlasts_a_rename_and_reports_a_cut),
         scratch_test(a_failed_write_leaves_the_old_file),
         scratch_test(checks_paths_before_the_work),
         scratch_test(keeps_a_protected_file),

@@ -57,6 +57,9 @@ static void cuts_text_between_characters(void **state) {
     assert_int_equal(rf_start_within("a白", 3), 1);
     rf_one_line("\n\033白鯨", line, sizeof line);
     assert_string_equal(line, "??白");
+    rf_one_line("\xc2\x9b\xe2\x80\xae\xe2\x81\xa9\x9b\xc3é", line,
+                sizeof line); // NOLINT(misc-misleading-bidirectional)
+    assert_string_equal(line, "?????é");
 }
 
 static void reads_specs(void **state) {

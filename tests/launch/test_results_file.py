@@ -54,3 +54,20 @@ def test_what_a_crash_leaves_is_done_again(tail, resume, tmp_path):
     results.write_bytes(SAVED.splitlines(keepends=True)[0] + tail)
     for resumed in ([True, False], [True, True]):
         assert [request["resumed"] for request in report(*resume, results)["requests"]] == resumed
+
+
+def test_an_id_never_stands_twice(resume, tmp_path):
+    results, again = tmp_path / "results", [word for word in resume if word != "--resume"]
+    results.write_bytes(SAVED)
+    assert "already holds a result for request a. Add --resume" in refusal(*again, results)
+    assert results.read_bytes() == SAVED
+    (tmp_path / "batch").write_text('{"id": "c", "ids": [1]}')
+    report(*again, results)
+    assert results.read_bytes().startswith(SAVED) and results.read_bytes().count(b"\n") == 3
+
+
+def test_a_huge_line_is_refused_unread(resume, tmp_path):
+    with (tmp_path / "results").open("w") as results:
+        results.truncate(1 << 30)
+    assert "line 1, is not a result of ringfill's: it is over 64 MiB" in refusal(*resume, results.name)
+    assert (tmp_path / "results").stat().st_size == 1 << 30

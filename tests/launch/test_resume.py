@@ -81,7 +81,7 @@ def test_killed_at_random_moments(job, undisturbed, tmp_path):
         assert number == signal.SIGKILL or not list(caches.glob("*.part"))
         assert all(len(cached_ids(caches, line["id"])) == line["tokens"] for line in whole_lines(results))
     report(*job, "--results-out", results, "--resume", ranks=2)
-    assert answers(whole_lines(results)) == undisturbed
+    assert answers(whole_lines(results)) == undisturbed and not list(caches.glob("*.part"))
 
 
 def cached_ids(caches, name):

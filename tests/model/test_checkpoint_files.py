@@ -146,3 +146,15 @@ def test_files_saved_on_windows_and_weights_at_odd_addresses(originals, tmp_path
     _, logits, _ = prefill(model, IDS, tmp_path)
     _, expected, _ = prefill(originals[SHARDED], IDS, tmp_path)
     assert (logits == expected).all()
+
+
+def test_a_single_file_beside_an_index(originals, tmp_path):
+    """Once the index's shards are gone, as save_pretrained leaves them, there is only one model."""
+    model = shutil.copytree(originals[SINGLE], tmp_path / "model")
+    for path in originals[SHARDED].glob("model*"):
+        shutil.copy(path, model)
+    message = refusal("run", "--model", model, "--ids-file", write_ids(tmp_path / "ids", IDS))
+    assert f"both {WEIGHTS} and {INDEX}" in message
+    for path in model.glob("model-*"):
+        path.unlink()
+    assert (prefill(model, IDS, tmp_path)[1] == prefill(originals[SINGLE], IDS, tmp_path)[1]).all()

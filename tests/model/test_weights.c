@@ -114,6 +114,26 @@ static void the_fingerprint_sees_what_decides_the_result(void **state) {
     }
 }
 
+static uint64_t hash_of(const char *name, int shares) {
+    rf_checkpoint *checkpoint = open_model(name, NULL);
+    uint64_t sum = 0;
+    for (int share = 0; share < shares; share++) sum += rf_checkpoint_hash(checkpoint, share, shares);
+    rf_checkpoint_close(checkpoint);
+    return sum;
+}
+
+static void the_hash_is_the_same_in_any_shares_and_sees_every_part(void **state) {
+    (void)state;
+    const uint64_t whole = hash_of("random:tiny", 1);
+    save_tiny(-1);
+    for (int shares = 1; shares < 8; shares++) assert_int_equal(hash_of(".", shares), whole);
+    const int parts[] = {RF_EMBEDDING, RF_HEAD, RF_FINAL_NORM, rf_first_part(1) + RF_DOWN_PROJ};
+    for (size_t i = 0; i < RF_COUNT(parts); i++) {
+        save_tiny(parts[i]);
+        assert_int_not_equal(hash_of(".", 3), whole);
+    }
+}
+
 /* The counts are those of the published checkpoints. */
 static void random_shapes_have_the_real_sizes(void **state) {
     (void)state;
@@ -190,6 +210,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(the_fingerprint_ignores_how_a_model_is_stored),
         scratch_test(the_fingerprint_sees_what_decides_the_result),
+        scratch_test(the_hash_is_the_same_in_any_shares_and_sees_every_part),
         cmocka_unit_test(random_shapes_have_the_real_sizes),
         cmocka_unit_test(a_gpu_gets_the_cpus_weights_in_chunks),
         scratch_test(only_fp16_refuses_a_large_weight),

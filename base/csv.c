@@ -6,10 +6,13 @@
 
 #include "base/text.h"
 
+/* How R writes an empty cell. */
+static const char *const MISSING = "NA";
+
 /* A spreadsheet may trim the spaces first. */
 static bool needs_apostrophe(const char *text) {
     const char first = text[strspn(text, " ")];
-    return first && strchr("=+-@\t\r\n'", first);
+    return (first && strchr("=+-@\t\r\n'", first)) || strcmp(text, MISSING) == 0;
 }
 
 void rf_csv_put_text(FILE *stream, const char *text) {
@@ -26,10 +29,17 @@ void rf_csv_put_text(FILE *stream, const char *text) {
 /* The length of the line end that starts here, or 0. */
 static int line_end(const char *c) { return c[0] == '\r' && c[1] == '\n' ? 2 : c[0] == '\r' || c[0] == '\n'; }
 
-void rf_csv_skip_line(rf_csv *csv) {
-    csv->next += strcspn(csv->next, "\r\n");
+int rf_csv_skip_line(rf_csv *csv) {
+    int cells = 0;
+    for (;;) {
+        csv->next += strspn(csv->next, RF_CSV_SEPARATORS " \"");
+        if (!*csv->next || line_end(csv->next)) break;
+        csv->next += strcspn(csv->next, RF_CSV_SEPARATORS "\r\n");
+        cells++;
+    }
     csv->next += line_end(csv->next);
     csv->lines_read++;
+    return cells;
 }
 
 /* Copies a cell to *to, and stops at the separator or the line end that follows it. */
@@ -54,6 +64,7 @@ static char *bare(char *cell, char *end) {
     while (end > cell && end[-1] == ' ') end--;
     *end = '\0';
     cell += strspn(cell, " ");
+    if (strcmp(cell, MISSING) == 0) return end;
     return cell + (cell[0] == '\'' && needs_apostrophe(cell + 1));
 }
 

@@ -27,11 +27,11 @@ typedef struct {
 } rf_csv;
 
 /* Reads a record, which has at least one cell. Cells lose their quotes, the spaces round them, and the apostrophe of
- * rf_csv_put_text. Lines end with LF, CRLF or CR. */
+ * rf_csv_put_text. R's NA is empty. Lines end with LF, CRLF or CR. */
 rf_status rf_csv_next(rf_csv *csv);
 
-/* Passes over a line, whatever quotation marks it has. */
-void rf_csv_skip_line(rf_csv *csv);
+/* Passes over a line, whatever quotation marks it has. Returns how many cells it fills, by any separator. */
+int rf_csv_skip_line(rf_csv *csv);
 
 /* Reads a cell as a finite number. One that can be read in two ways is refused. "5%" is 5, and sets *percent. */
 rf_status rf_csv_number(rf_csv *csv, const char *column, const char *cell, bool whole, double *value, bool *percent);

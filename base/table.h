@@ -32,8 +32,8 @@ typedef struct {
     const char *landmark; /* the column that tells its header from a title, and from another format's */
     int version;
     size_t row_bytes;
-    const rf_column *columns;            /* the first is "version", and the last has no name */
-    rf_status (*check)(const void *row); /* of a row that was read, or NULL */
+    const rf_column *columns;      /* the first is "version", and the last has no name */
+    rf_status (*check)(void *row); /* checks a row that was read, and may complete it; or NULL */
 } rf_table_format;
 
 /* An empty one is {.format = &format}. */

@@ -1,4 +1,5 @@
 /* A table's CSV file: reading it as a spreadsheet left it, and adding to it in the same manner. */
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
@@ -19,6 +20,8 @@ typedef struct {
     char *text;
     rf_csv csv;
     void *row; /* the one being read */
+
+    int title_cells, title_line; /* of the fullest line above the first header */
 
     /* Of the last header. */
     rf_table *table; /* NULL before the first */
@@ -41,9 +44,14 @@ static void drop_byte_order_marks(char *text, size_t bytes) {
     *to = '\0';
 }
 
+/* As a column is named, where a user has made it "Tokens per second". */
+static void spell_as_name(char *text) {
+    for (; *text; text++) *text = (char)(*text == ' ' ? '_' : tolower((unsigned char)*text));
+}
+
 static int cells_named(const rf_csv *csv, const char *name) {
     int count = 0;
-    for (int i = 0; i < csv->count; i++) count += strcasecmp(csv->cells[i], name) == 0;
+    for (int i = 0; i < csv->count; i++) count += strcmp(csv->cells[i], name) == 0;
     return count;
 }
 
@@ -52,12 +60,15 @@ static bool next_is_header(rf_csv *csv, const rf_table_format *format) {
     const size_t length = strcspn(csv->next, "\r\n");
     memcpy(csv->buffer, csv->next, length);
     csv->buffer[length] = '\0';
-    if (!strcasestr(csv->buffer, format->landmark)) return false;
+    spell_as_name(csv->buffer);
+    if (!strstr(csv->buffer, format->landmark)) return false;
 
     const rf_csv before = *csv;
     for (const char *separator = RF_CSV_SEPARATORS; *separator; separator++) {
         csv->separator = *separator;
-        if (rf_csv_next(csv) == RF_OK && cells_named(csv, format->landmark) && cells_named(csv, "version")) return true;
+        if (rf_csv_next(csv) != RF_OK) csv->count = 0;
+        for (int i = 0; i < csv->count; i++) spell_as_name(csv->cells[i]);
+        if (cells_named(csv, format->landmark) && cells_named(csv, "version")) return true;
         *csv = before;
     }
     return false;
@@ -65,6 +76,9 @@ static bool next_is_header(rf_csv *csv, const rf_table_format *format) {
 
 static rf_status take_header(table_file *file, rf_table *table, const char *start) {
     const rf_csv *csv = &file->csv;
+    if (!file->table && 2 * file->title_cells > csv->count)
+        return rf_refuse("%s, line %d is no title, but the first header is in line %d. Mend the header above it.",
+                         csv->name, file->title_line, csv->line);
     for (int i = 0; i < csv->count; i++) file->columns[i] = NULL;
     for (const rf_column *column = table->format->columns; column->name; column++) {
         const int found = cells_named(csv, column->name);
@@ -73,7 +87,7 @@ static rf_status take_header(table_file *file, rf_table *table, const char *star
         if (found > 1)
             return rf_refuse("%s, line %d: two columns are named %s. Rename one.", csv->name, csv->line, column->name);
         for (int i = 0; i < csv->count; i++)
-            if (strcasecmp(csv->cells[i], column->name) == 0) file->columns[i] = column;
+            if (strcmp(csv->cells[i], column->name) == 0) file->columns[i] = column;
     }
     file->table = table;
     file->header = start;
@@ -162,7 +176,11 @@ static rf_status take_line(table_file *file, rf_table *tables, int count) {
     for (rf_table *table = tables; table < tables + count; table++)
         if (next_is_header(&file->csv, table->format)) return take_header(file, table, start);
     if (!file->table) {
-        rf_csv_skip_line(&file->csv);
+        const int cells = rf_csv_skip_line(&file->csv);
+        if (cells > file->title_cells) {
+            file->title_cells = cells;
+            file->title_line = file->csv.lines_read;
+        }
         return RF_OK;
     }
     RF_TRY(rf_csv_next(&file->csv));

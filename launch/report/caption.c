@@ -23,7 +23,7 @@ void rf_caption_list(rf_caption *caption, const char *item) {
 
 /* Best after an item of a list, then after a word, then after a part of a spec or a path. */
 static int first_line(const char *text, int most) {
-    static const char *const breaks[] = {", ", " ", "+", ",", "/"};
+    static const char *const breaks[] = {", ", "+ ", " ", "+", ",", "/"};
     const int whole = (int)strcspn(text, "\n");
     if (whole <= most) return whole;
     for (size_t i = 0; i < sizeof breaks / sizeof *breaks; i++)
@@ -45,15 +45,28 @@ rf_caption rf_wrapped(const char *text, int most) {
     return caption;
 }
 
-rf_caption rf_subject(const char *model, const char *caveat, bool whole) {
-    const size_t longest = whole ? 192 : 48;
-    const char *end = model;
-    if (strlen(model) > longest) {
-        end += strlen(model) - longest;
+/* Hugging Face's cache keeps OWNER/NAME in models--OWNER--NAME/snapshots/COMMIT. */
+static bool add_hub_name(rf_caption *caption, const char *path) {
+    const char *folder = strstr(path, "models--");
+    const char *owner = folder ? folder + strlen("models--") : "";
+    const char *dashes = strstr(owner, "--"), *end = strstr(owner, "/snapshots/");
+    if (!dashes || !end || end < dashes + 2) return false;
+    rf_caption_add(caption, "%.*s/%.*s", (int)(dashes - owner), owner, (int)(end - dashes - 2), dashes + 2);
+    return true;
+}
+
+static void add_end(rf_caption *caption, const char *path, size_t most) {
+    const char *end = path;
+    if (strlen(path) > most) {
+        end += strlen(path) - most;
         while ((*end & 0xC0) == 0x80) end++;
     }
+    rf_caption_add(caption, "%s%s", end > path ? "..." : "", end);
+}
+
+rf_caption rf_subject(const char *model, const char *caveat, bool whole) {
     rf_caption caption = {""};
-    rf_caption_add(&caption, "%s%s", end > model ? "..." : "", end);
+    if (whole || !add_hub_name(&caption, model)) add_end(&caption, model, whole ? 192 : 48);
     if (caveat[0]) rf_caption_add(&caption, " (%s)", caveat);
     return caption;
 }

@@ -20,7 +20,7 @@ void rf_caption_list(rf_caption *caption, const char *item);
 /* In lines of at most so many bytes, broken between words where it can be. */
 rf_caption rf_wrapped(const char *text, int most);
 
-/* A model and its caveat. Of a long path only the end is kept, unless `whole`. */
+/* A model and its caveat. A path is shortened to what says most, unless it must be `whole` to tell models apart. */
 rf_caption rf_subject(const char *model, const char *caveat, bool whole);
 
 /* 8K, 1M or 1,000. */

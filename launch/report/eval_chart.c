@@ -130,11 +130,15 @@ static void add_footnotes(rf_eval_chart *own) {
 
 static bool is_total(const rf_eval_row *row) { return rf_same(row->task, RF_ALL_TASKS); }
 
-static bool is_whole_part(const rf_eval_row *row) { return isnan(row->depth) && !isnan(row->change.value + row->speedup.value); }
+static bool is_whole_part(const rf_eval_row *row) {
+    return isnan(row->depth) && !isnan(row->change.value + row->speedup.value);
+}
 
 /* What one method of one job was tested on. */
 typedef struct {
+    int first; /* of its rows */
     bool has_total;
+    double unsummed; /* its parts' tokens, less its total's */
     int tasks;
     const char *names[2]; /* of the first tasks */
     double shortest, longest;
@@ -142,6 +146,7 @@ typedef struct {
 } coverage;
 
 static void cover(coverage *job, const rf_eval_row *row, bool new_task) {
+    if (!isnan(row->tokens)) job->unsummed += is_total(row) ? -row->tokens : row->tokens;
     if (is_total(row)) {
         job->has_total = true;
         return;
@@ -172,19 +177,39 @@ static void name_task(rf_traits *traits, const rf_chart_point *point, const cove
     if (parts->hash) rf_trait_put(traits, point->index, PARTS, "parts ", rf_hex(parts->hash).text);
 }
 
-/* Leaves out the parts of a job that has a total. first_job, first_task: scratch. */
-static void sum_up_jobs(rf_chart *chart, coverage *jobs, int *first_job, int *first_task) {
-    const rf_trait_set job = RF_SUBJECT_TRAITS | T(ATTENTION) | T(TEST) | T(SETTINGS) | VARIANT | T(STARTED);
-    rf_traits_group(&chart->traits, job, first_job);
-    rf_traits_group(&chart->traits, job | T(TASK), first_task);
-    for (int i = 0; i < chart->count; i++) cover(&jobs[first_job[i]], chart->points[i].row, first_task[i] == i);
+/* Gives each job's rows a STARTED of their own. Two jobs may start in one second, so the next begins where the parts
+ * of the last add up to its total. */
+static void tell_jobs_apart(rf_chart *chart, coverage *jobs) {
+    rf_traits *traits = &chart->traits;
+    rf_traits_group(traits, RF_SUBJECT_TRAITS | T(ATTENTION) | T(TEST) | T(SETTINGS) | VARIANT | T(STARTED),
+                    traits->groups);
+    for (int i = 0; i < chart->count; i++) {
+        const rf_eval_row *row = chart->points[i].row;
+        coverage *job = &jobs[traits->groups[i]];
+        if (traits->groups[i] == i || (job->has_total && job->unsummed == 0 && !is_total(row)))
+            *job = (coverage){.first = i};
+        cover(job, row, false);
+        rf_trait_format(traits, i, STARTED, "%d", job->first);
+    }
+    memset(jobs, 0, (size_t)chart->count * sizeof *jobs);
+}
+
+/* Leaves out the parts that a total sums up. */
+static void sum_up_jobs(rf_chart *chart, coverage *jobs, int *first_of_job) {
+    rf_traits *traits = &chart->traits;
+    tell_jobs_apart(chart, jobs);
+    rf_traits_group(traits, T(STARTED), first_of_job);
+    rf_traits_group(traits, T(STARTED) | T(TASK), traits->groups);
+    for (int i = 0; i < chart->count; i++) cover(&jobs[first_of_job[i]], chart->points[i].row, traits->groups[i] == i);
+
     for (int i = 0; i < chart->count; i++) {
         rf_chart_point *point = &chart->points[i];
         const rf_eval_row *row = point->row;
-        point->left_out = jobs[first_job[i]].has_total && !is_total(row);
+        const coverage *job = &jobs[first_of_job[i]];
+        point->left_out = job->has_total && job->unsummed <= 0 && !is_total(row);
         point->size = isnan(row->tokens / row->samples) ? 0 : row->tokens / row->samples;
-        name_task(&chart->traits, point, &jobs[first_job[i]]);
-        if (point->left_out) rf_trait_put(&chart->traits, i, TEST, "part of ", row->test); /* it splits no panel */
+        name_task(traits, point, job);
+        if (point->left_out) rf_trait_put(traits, i, TEST, "part of ", row->test); /* so that it splits no panel */
     }
 }
 
@@ -192,12 +217,12 @@ rf_status rf_quality_open(const rf_table *table, rf_eval_chart *quality) {
     RF_TRY(open_chart(table, is_whole_part, quality));
     rf_chart *chart = &quality->chart;
     coverage *jobs = NULL;
-    int *scratch = NULL;
+    int *first_of_job = NULL;
     rf_status status = RF_NEW(jobs, chart->count);
-    if (status == RF_OK) status = RF_NEW(scratch, 2 * (int64_t)chart->count);
-    if (status == RF_OK) sum_up_jobs(chart, jobs, scratch, scratch + chart->count);
+    if (status == RF_OK) status = RF_NEW(first_of_job, chart->count);
+    if (status == RF_OK) sum_up_jobs(chart, jobs, first_of_job);
     free(jobs);
-    free(scratch);
+    free(first_of_job);
     RF_TRY(status);
 
     const rf_trait_set named = RF_SUBJECT_TRAITS | T(TEST) | T(TASK) | T(SETTINGS);

@@ -55,6 +55,10 @@ static void put_whisker(FILE *script, double x, double y, double end, range axis
                 shown == end ? "nohead" : "head size character 0.8, 20", colour);
 }
 
+static void add_plot(FILE *script, ptrdiff_t point, const char *how) {
+    fprintf(script, ", \\\n  $points every ::%td::%td using %s ", point, point, how);
+}
+
 static rf_frame frame_quality(const void *quality, int panel) {
     const rf_chart_panel *own = panel_of(quality, panel);
     const rf_eval_row *row = own->first->row;
@@ -89,17 +93,21 @@ static void plot_quality(FILE *script, const void *subject, int panel) {
         put_whisker(script, x.value, row->change.value, x.low, across, colour);
         put_whisker(script, x.value, row->change.value, x.high, across, colour);
         if (row->unsound[0])
-            fprintf(script, "set label '%s' at %g, %g left offset 0.4, 0.4 front tc '%s'\n",
+            fprintf(script, "set label '%s' at %g, %g left offset 0.6, 0.5 front tc '%s'\n",
                     rf_footnote_signs[rf_footnote_of(quality, row)], x.value, row->change.value, colour);
     }
     fputs("plot 0 lc '#a0a0a0' lw 0.6 dt (5,3)", script);
     for (const rf_chart_point *point = own->first; point < own->end; point++) {
-        const rf_eval_row *row = point->row;
-        const ptrdiff_t line = point - own->first;
-        fprintf(script, ", \\\n  $points every ::%td::%td using 1:5:(0):($6-$5) with vectors nohead lc '%s' lw 0.7",
-                line, line, rf_series_colour(chart, point->series));
-        fprintf(script, ", \\\n  $points every ::%td::%td using 1:2 with points %s", line, line,
-                rf_point_style(chart, point->series, row->unsound[0]).text);
+        add_plot(script, point - own->first, "1:5:(0):($6-$5) with vectors nohead lw 0.7 lc");
+        fprintf(script, "'%s'", rf_series_colour(chart, point->series));
+    }
+    for (const rf_chart_point *point = own->first; point < own->end; point++) {
+        const bool hollow = ((const rf_eval_row *)point->row)->unsound[0];
+        add_plot(script, point - own->first, "1:2 with points");
+        fputs(rf_point_style(chart, point->series, hollow ? RF_HOLE : RF_SOLID).text, script);
+        if (!hollow) continue;
+        add_plot(script, point - own->first, "1:2 with points");
+        fputs(rf_point_style(chart, point->series, RF_RIM).text, script);
     }
     fputc('\n', script);
 }

@@ -7,8 +7,9 @@
 #include "base/table.h"
 
 static const double COLUMN = 3.4, FULL_PAGE = 7; /* the usual widths in a paper */
-static const double LETTER = 0.062, LINE = 0.14; /* of the text, roughly */
-static const double LEFT = 0.55, RIGHT = 0.15;   /* a panel's margins */
+static const double LETTER = 0.06, LINE = 0.14;  /* of the text, roughly */
+static const double CAPITAL = 0.013;             /* what a capital or a digit adds */
+static const double LEFT = 0.55, RIGHT = 0.17;   /* a panel's margins */
 static const double SAMPLE = 0.3;                /* the width of one in the key */
 static const double GAP = 0.04;                  /* between the words of two ticks, or a sample and its label */
 
@@ -33,10 +34,11 @@ rf_style rf_line_style(const rf_chart *chart, int series) {
     return style;
 }
 
-rf_style rf_point_style(const rf_chart *chart, int series, bool hollow) {
+rf_style rf_point_style(const rf_chart *chart, int series, rf_marker marker) {
     rf_style style;
-    snprintf(style.text, sizeof style.text, "lc '%s' pt %d ps mark", rf_series_colour(chart, series),
-             shapes[(size_t)series % RF_COUNT(shapes)] - hollow);
+    snprintf(style.text, sizeof style.text, "lc '%s' pt %d ps %s",
+             marker == RF_HOLE ? "white" : rf_series_colour(chart, series),
+             shapes[(size_t)series % RF_COUNT(shapes)] - (marker == RF_RIM), marker == RF_SOLID ? "mark" : "1.4*mark");
     return style;
 }
 
@@ -56,7 +58,27 @@ typedef struct {
     double key_column_width;
 } page;
 
-static double text_width(const char *text) { return LETTER * rf_text_columns(text); }
+/* Of its widest line. */
+static double text_width(const char *text) {
+    double widest = 0;
+    while (*text) {
+        const size_t length = strcspn(text, "\n");
+        rf_caption line = {""};
+        rf_caption_add(&line, "%.*s", (int)length, text);
+        int capitals = 0;
+        for (const char *c = line.text; *c; c++) capitals += (*c >= 'A' && *c <= 'Z') || (*c >= '0' && *c <= '9');
+        widest = fmax(widest, LETTER * rf_text_columns(line.text) + CAPITAL * capitals);
+        text += length + (text[length] == '\n');
+    }
+    return widest;
+}
+
+static rf_caption wrapped_within(const char *text, double width) {
+    for (int bytes = (int)(width / LETTER) + 1;; bytes--) {
+        const rf_caption lines = rf_wrapped(text, bytes);
+        if (bytes <= 8 || text_width(lines.text) <= width + 0.001) return lines;
+    }
+}
 
 static double text_height(const char *text) {
     int lines = text[0] != '\0';
@@ -65,9 +87,7 @@ static double text_height(const char *text) {
 }
 
 /* A title may reach into the margins. */
-static rf_caption fitted(const page *p, const char *title) {
-    return rf_wrapped(title, (int)((p->plot_width + 2 * RIGHT) / LETTER));
-}
+static rf_caption fitted(const page *p, const char *title) { return wrapped_within(title, p->plot_width + 2 * RIGHT); }
 
 /* The width of axes on which no ticks' labels touch. Where a page is too narrow for that, some labels are left out. */
 static double width_for_ticks(const rf_figure *figure, int panel, const rf_frame *frame) {
@@ -140,8 +160,9 @@ static rf_caption series_label(const rf_figure *figure, int series) {
 static void choose_key_columns(page *p) {
     const int count = series_in_key(p->figure);
     for (int i = 0; i < count; i++)
-        p->key_column_width = fmax(p->key_column_width, SAMPLE + 3 * GAP + text_width(series_label(p->figure, i).text));
+        p->key_column_width = fmax(p->key_column_width, SAMPLE + 4 * GAP + text_width(series_label(p->figure, i).text));
     if (count == 0) return;
+    if (p->columns == 1 && p->key_column_width > p->width) p->width = p->key_column_width;
     const int64_t rows = rf_ceil_div(count, rf_max((int64_t)(p->width / p->key_column_width), 1));
     p->key_columns = (int)rf_ceil_div(count, rows);
 }
@@ -158,7 +179,7 @@ static void put_series_entry(const page *p, int series, double x, double down) {
     if (figure->curves) put_line_sample(p, rf_line_style(figure->series, series).text, x, down);
     fputs("set label ''", p->script);
     put_place(p, "at", x + SAMPLE * (figure->curves ? 0.5 : 0.8), down);
-    fprintf(p->script, " front point %s\n", rf_point_style(figure->series, series, false).text);
+    fprintf(p->script, " front point %s\n", rf_point_style(figure->series, series, RF_SOLID).text);
     put_text(p, series_label(figure, series).text, x + SAMPLE + GAP, down, "left");
 }
 
@@ -183,7 +204,7 @@ static double sample_width(const rf_key_entry *entry) {
 }
 
 static rf_caption entry_label(const page *p, const rf_key_entry *entry) {
-    return rf_wrapped(entry->label, (int)((p->width - sample_width(entry)) / LETTER));
+    return wrapped_within(entry->label, p->width - sample_width(entry) - 2 * GAP);
 }
 
 static double entry_width(const page *p, const rf_key_entry *entry) {
@@ -222,7 +243,7 @@ static double put_other_entries(const page *p, double top) {
 
 /* The heading and the key, likewise. */
 static double put_top(const page *p) {
-    const rf_caption heading = rf_wrapped(p->figure->heading.text, (int)(p->width / LETTER + 0.5));
+    const rf_caption heading = wrapped_within(p->figure->heading.text, p->width);
     if (p->script) put_text(p, heading.text, p->width / 2, GAP + LINE / 2, "center");
     double height = text_height(heading.text) + 2 * GAP;
     height += put_series_key(p, height);

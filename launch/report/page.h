@@ -11,10 +11,13 @@ typedef struct {
     char text[96];
 } rf_style;
 
+/* A hollow point is its hole, and then its rim. */
+typedef enum { RF_SOLID, RF_HOLE, RF_RIM } rf_marker;
+
 /* A method has a colour and a variant has its dashes, unless there is only one method. Shapes tell all apart. */
 const char *rf_series_colour(const rf_chart *chart, int series);
 rf_style rf_line_style(const rf_chart *chart, int series);
-rf_style rf_point_style(const rf_chart *chart, int series, bool hollow);
+rf_style rf_point_style(const rf_chart *chart, int series, rf_marker marker);
 
 typedef struct {
     const char *label;

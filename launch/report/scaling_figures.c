@@ -180,7 +180,7 @@ static void plot_curves(FILE *script, const rf_scaling_chart *study, const rf_ch
         fprintf(script, ", \\\n  $curve%d using 1:3:(0):($4-$3) with vectors nohead lc '%s' lw 0.6", series, colour);
         fprintf(script, ", \\\n  $curve%d using 1:2 with lines %s", series, rf_line_style(&study->chart, series).text);
         fprintf(script, ", \\\n  $curve%d using 1:2 with points %s", series,
-                rf_point_style(&study->chart, series, false).text);
+                rf_point_style(&study->chart, series, RF_SOLID).text);
     }
     fputc('\n', script);
 }
@@ -237,7 +237,8 @@ static void plot_efficiency(FILE *script, const void *subject, int panel) {
     const rf_chart *chart = &study->chart;
     if (panel == 0) {
         const double highest = fmax(extent(chart->points, chart->points + chart->count, efficiency).high, 100);
-        fprintf(script, "set yrange [0:%g]\nset ytics %g\n", 1.06 * highest, 20 * ceil(highest / 150));
+        const double step = highest < 150 ? 20 : 50 * ceil(highest / 300);
+        fprintf(script, "set yrange [0:%g]\nset ytics %g\n", 1.06 * highest, step);
     }
     plot_curves(script, study, &chart->panels[panel], efficiency);
 }
@@ -304,7 +305,7 @@ static void plot_breakdown(FILE *script, const void *subject, int panel) {
     for (const rf_chart_point *first = own->first; first < own->end; first = next_series(own, first))
         fprintf(script, ", \\\n  $bars every ::%td::%td using 1:($7+%g) with points %s", first - own->first,
                 next_series(own, first) - own->first - 1, 0.05 * tallest,
-                rf_point_style(&study->chart, first->series, false).text);
+                rf_point_style(&study->chart, first->series, RF_SOLID).text);
     fputc('\n', script);
 }
 

@@ -36,7 +36,10 @@ int64_t rf_scaled_tokens(const rf_config *config, rf_scaling scaling, int64_t le
     int64_t many = INT32_MAX / RF_BLOCK_ROWS + 1;
     while (many - few > 1) {
         const int64_t middle = (few + many) / 2;
-        *(dense_operations(config, middle * RF_BLOCK_ROWS) < wanted ? &few : &many) = middle;
+        if (dense_operations(config, middle * RF_BLOCK_ROWS) < wanted)
+            few = middle;
+        else
+            many = middle;
     }
     const double under = wanted - dense_operations(config, few * RF_BLOCK_ROWS);
     const double over = dense_operations(config, many * RF_BLOCK_ROWS) - wanted;

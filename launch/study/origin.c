@@ -7,7 +7,7 @@
 #include "launch/doctor/versions.h"
 
 rf_origin rf_origin_now(const rf_engine *engine) {
-    rf_origin origin = {.fingerprint = rf_hex(engine->model->fingerprint)};
+    rf_origin origin = {.model = engine->model};
     const time_t now = time(NULL);
     struct tm utc;
     strftime(origin.started.text, sizeof origin.started.text, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &utc));
@@ -24,10 +24,10 @@ rf_origin rf_origin_now(const rf_engine *engine) {
 
 rf_row rf_origin_row(const rf_engine *engine, const rf_origin *origin) {
     const char *job = getenv("SLURM_JOB_ID");
-    const rf_provenance model = rf_checkpoint_provenance(engine->model);
+    const rf_provenance model = rf_checkpoint_provenance(origin->model);
     rf_row row;
     rf_row_clear(&rf_study_format, &row);
-    row.weights = engine->model->stored ? "checkpoint" : "synthetic";
+    row.weights = origin->model->stored ? "checkpoint" : "synthetic";
     row.fingerprint = model.fingerprint;
     if (model.weights_hash) row.weights_hash = model.weights_hash;
     if (model.rope_scaling) row.rope = model.rope_scaling;

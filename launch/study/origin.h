@@ -1,4 +1,4 @@
-/* What all the rows of a study share: when it ran, in which job, and with which code. */
+/* What all the rows of a study share: the model, when it ran, in which job, and with which code. */
 #ifndef RF_LAUNCH_STUDY_ORIGIN_H
 #define RF_LAUNCH_STUDY_ORIGIN_H
 
@@ -7,7 +7,8 @@
 #include "launch/study/row.h"
 
 typedef struct {
-    rf_label started, fingerprint;
+    const rf_checkpoint *model;
+    rf_label started;
     char libraries[512];
 } rf_origin;
 

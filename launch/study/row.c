@@ -77,7 +77,7 @@ static rf_status refuse_empty(const char *column) {
     return rf_refuse("a case that ran has no %s. If the row was cut short, remove it.", column);
 }
 
-static rf_status check_row(const void *cells) {
+static rf_status check_row(void *cells) {
     const rf_row *row = cells;
     if (row->ranks < 1 || row->length < 1 || row->tokens < 1)
         return rf_refuse("ranks, length and tokens must be above zero.");

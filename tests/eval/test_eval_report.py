@@ -64,6 +64,47 @@ def test_the_tables_and_the_points_are_the_files(rows):
             assert score == float(pick(cells, attention=method, length=lengths[int(x)], depth=depths[int(y)])["score"])
 
 
+def words_of(figure):
+    return re.findall(r"set label [\"'](.+)[\"'] at", Path(f"plot-{figure}.gp").read_text())
+
+
+@pytest.mark.parametrize(
+    ("column", "label"),
+    [("device", "new"), ("kernel", "kernel new"), ("dtype", "new"), ("weights_hash", "weights new")]
+    + [("rope", "RoPE new"), ("calibration", "calibration new"), ("commit", "commit new")],
+)
+def test_whatever_differs_makes_a_series_or_a_grid(rows, column, label):
+    needles = [{column: "old"} | row for row in rows if row["test"] == "needle"]
+    run(save(needles + [row | {column: "new"} for row in needles]), "gp")
+    assert [len(points) for points in data_of("quality")] == [4]
+    assert f"dense, {label}" in words_of("quality")
+    assert [len(cells) for cells in data_of("needles")] == 4 * [6]
+
+
+def test_only_a_true_repeat_is_left_out(rows):
+    texts = rows[:9]
+    other_texts = [row | {"task": row["task"].replace(".txt", "-2.txt")} for row in texts]
+    one_text = [row | {"task": "emma.txt"} for row in texts[:3]]
+    again = [row | {"started": "later", "speedup": "7"} for row in texts]
+    done = execute("report", save(texts + other_texts + one_text + again), "--format", "gp", "--out", "plot")
+    assert "leave out 3 rows whose case stands again" in done.stderr
+    speedups = [[float(row["speedup"]) for row in job[-3:]] for job in (again, other_texts, one_text)]
+    assert [list(points[:, 0]) for points in data_of("quality")] == speedups
+    assert "perplexity: emma.txt" in words_of("quality")
+
+
+def test_unsound_rows_are_marked(rows):
+    reasons = {"xattn": "calibrated on this text", "window:sink=64,local=512": "dense scores 0"}
+    table = run(save([row | {"unsound": reasons.get(row["attention"], "")} for row in rows]), "gp")
+    for line in table.splitlines():
+        assert ("calibrated on this text" in line) == (" xattn " in line)
+    marks = [word for word in words_of("quality") if word[0] in "*†"]
+    assert marks == ["* unsound: calibrated on this text", "† unsound: dense scores 0", "*", "†"]
+    cells = [word for word in words_of("needles") if re.fullmatch(r"\d+\*?", word)]
+    assert [cell.endswith("*") for cell in cells] == 6 * [False] + 6 * [True]
+    assert "* unsound: dense scores 0" in words_of("needles")
+
+
 def test_a_spreadsheet_or_a_pipe_changes_nothing(rows):
     expected = run(CARD)
     assert run("-", stdin=CARD.read_text()) == expected

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -182,6 +183,39 @@ def test_a_row_is_saved_as_it_ends_and_a_later_study_adds_to_it(tmp_path):
         job.kill()
     report(*TINY, "--length", 256, *ONCE, "--out", out)
     assert [row["tokens"] for row in read(out)] == ["128", "256"]
+
+
+def test_rows_say_which_weights_and_rope_they_are_of(llama, prompt, tmp_path):
+    from model.checkpoints import edit_tensors
+
+    tuned = shutil.copytree(llama, tmp_path / "tuned")
+    edit_tensors(tuned, lambda tensors: tensors["model.layers.0.mlp.down_proj.weight"][10:20].zero_())
+    flags = ["--ids-file", write_ids(tmp_path / "ids", prompt(128)), "--length", 128, "--out", tmp_path / "out.csv"]
+    for model in ([llama], [tuned], [llama, "--rope-scaling", "linear:factor=2"]):
+        report("bench", "prefill", "--model", *model, *flags, *ONCE)
+    base, changed, stretched = read(tmp_path / "out.csv")
+    assert changed["weights_hash"] != base["weights_hash"] == stretched["weights_hash"]
+    assert changed["fingerprint"] == base["fingerprint"] != stretched["fingerprint"]
+    assert [row["rope"] for row in (base, changed, stretched)] == ["", "", "linear:factor=2"]
+
+    weights = (tuned / "model.safetensors").read_bytes()
+    flags = [*flags[:4], "--trace-out", tuned / "model.safetensors"]
+    assert "both name" in refusal("bench", "prefill", "--model", tuned, *flags)
+    assert (tuned / "model.safetensors").read_bytes() == weights
+
+
+def test_a_released_file_is_added_to_and_an_evaluation_is_not(tmp_path):
+    study, evaluation = (
+        Path(shutil.copy(Path(__file__).parents[1] / kind / "version-1.csv", tmp_path / kind))
+        for kind in ("study", "eval")
+    )
+    earlier, text = read(study), evaluation.read_text()
+    report(*TINY, "--length", 128, *ONCE, "--out", study)
+    *kept, added = read(study)
+    assert kept == [row | {"weights_hash": "", "rope": ""} for row in earlier]
+    assert added["tokens"] == "128"
+    assert "is not from `ringfill bench prefill`" in refusal(*TINY, "--length", 128, "--out", evaluation)
+    assert evaluation.read_text() == text
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """`report`, on a file of version 1 and on what spreadsheets make of it."""
 
 import csv
+import os
 import re
+import resource
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from harness import execute, only_message, refusal
+from harness import command, environment, execute, only_message, refusal
 
 SAMPLE = Path(__file__).with_name("version-1.csv")
 FIGURES = ["throughput", "efficiency", "breakdown"]
@@ -116,6 +120,51 @@ def test_without_gnuplot_there_is_still_the_table(rows):
     assert [path.name for path in Path().iterdir()] == ["study.csv"]
 
 
+def on_a_small_disk(*arguments, most):
+    """No file can grow past so many bytes."""
+
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+
+    options = {"env": environment(), "capture_output": True, "text": True, "preexec_fn": limit}
+    return subprocess.run(command(*arguments), **options, check=False)
+
+
+@pytest.mark.parametrize("formats", ["gp", pytest.param("gp,png", marks=needs_gnuplot)])
+def test_on_a_full_disk_every_earlier_figure_stays(rows, formats):
+    run(save(rows[:3]), formats)
+    save(rows)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    done = on_a_small_disk("report", "study.csv", "--format", formats, most=1000 if formats == "gp" else 20000)
+    assert re.search(rf"cannot write study-throughput.{formats.split(',')[-1]}: File too large", only_message(done, 1))
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_table_sent_to_a_full_disk_fails():
+    with open("/dev/full", "w") as full:
+        words = command("report", SAMPLE, "--format", "none")
+        done = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode == 1
+    assert "No space left" in done.stderr
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_no_figure_replaces_a_file_that_is_read(rows, link):
+    link(save(rows), "study-efficiency.gp")
+    before = Path("study.csv").read_bytes()
+    assert "both name study-efficiency.gp" in refusal("report", SAMPLE, "study.csv", "--out", "study", "--format", "gp")
+    assert Path("study.csv").read_bytes() == before
+    assert not Path("study-throughput.gp").exists()
+
+
+def test_a_study_and_an_evaluation_may_be_given_together():
+    evaluation = SAMPLE.parents[1] / "eval" / SAMPLE.name
+    done = execute("report", SAMPLE, "--format", "gp", evaluation, "--out=both")
+    assert done.stdout == run(SAMPLE).stdout + "\n" + run(evaluation).stdout
+    assert {path.stem for path in Path().iterdir()} == {f"both-{name}" for name in [*FIGURES, "quality", "needles"]}
+
+
 def with_decimal_commas(row):
     return {name: cell.replace(".", ",") if re.fullmatch(r"\d+\.\d+", cell) else cell for name, cell in row.items()}
 
@@ -156,9 +205,14 @@ def test_a_cell_keeps_to_its_line_in_the_table(rows):
     assert done.stdout == run(SAMPLE).stdout.replace("random:tiny", "a?b?[2J")
 
 
-def test_a_long_label_is_cut_between_characters(rows):
+def test_a_long_label_is_broken_between_characters(rows):
     run(save([row | {"attention": "a" + "白" * 20} for row in rows[:2]]), "gp")
-    assert f'"a{"白" * 15}"' in Path("study-efficiency.gp").read_text()
+    assert re.findall('"(a?白+)"', Path("study-efficiency.gp").read_text()) == ["a" + "白" * 15, "白" * 5]
+
+
+def test_a_folder_of_the_hubs_cache_is_shown_by_its_name(rows):
+    run(save([rows[0] | {"model": f"/data/hub/models--Qwen--Qwen3-8B/snapshots/{'0' * 40}"}]), "gp")
+    assert '"Qwen/Qwen3-8B (synthetic weights)"' in Path("study-efficiency.gp").read_text()
 
 
 def test_files_joined_end_to_end_read_as_one(rows):

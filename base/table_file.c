@@ -339,6 +339,7 @@ static rf_status write_at_end(int descriptor, const char *path, table_file *file
     put_rows(stream, file, table, first);
     rf_status status = fclose(stream) == 0 ? rf_append_lines(descriptor, path, text, bytes) : cannot_write(path);
     if (status == RF_OK && fsync(descriptor) != 0) status = cannot_write(path);
+    if (status == RF_OK && !file->header) rf_sync_folder_of(path);
     free(text);
     return status;
 }

@@ -11,6 +11,3 @@ add_dependencies(rf_study rf_commit)
 
 target_sources(rf_cli PRIVATE ../cli/bench_flags.c ../cli/bench_prefill.c ../cli/bench_ring.c)
 target_link_libraries(rf_cli PUBLIC rf_study)
-
-# Until their own folders list them.
-target_sources(rf_study PRIVATE ../eval/table.c ../eval/table_print.c)

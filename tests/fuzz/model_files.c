@@ -95,7 +95,8 @@ rf_status fuzz_checkpoint(rf_view input) {
 
 /* Two layers, with two query heads on one KV head. Its fingerprint is 0. */
 static const rf_checkpoint model = {
-    .config = {.layers = 2, .heads = 2, .kv_heads = 1, .head_dim = 64, .vocabulary = 512, .max_tokens = 4096}};
+    .config = {.layers = 2, .heads = 2, .kv_heads = 1, .head_dim = 64, .vocabulary = 512, .max_tokens = 4096},
+    .fingerprint_text = {"0000000000000000"}};
 
 /* A header, then data. */
 rf_status fuzz_calibration(rf_view input) {

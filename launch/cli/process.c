@@ -113,7 +113,7 @@ static void stop_mpi(void) {
 rf_status rf_process_start(bool collective, char **argv) {
     catch_signals();
     rf_console_open();
-    patience = 5 * peek_stall_timeout(argv);
+    patience = RF_TIMEOUTS_TO_START * peek_stall_timeout(argv);
     const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
     const char *launched = NULL;
     for (size_t i = 0; i < RF_COUNT(variables) && !launched; i++) launched = getenv(variables[i]);

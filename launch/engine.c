@@ -177,7 +177,9 @@ rf_status rf_engine_weights_unchanged(const rf_engine *engine) {
 rf_status rf_engine_hash_weights(rf_engine *engine) {
     if (engine->model->weights_hash.text[0]) return RF_OK;
     const double start = rf_now();
-    uint64_t hash = rf_checkpoint_hash(engine->model, engine->world.rank, engine->world.size);
+    /* A random: model's weights follow from its fingerprint, and would take as long to hash as to load. */
+    uint64_t hash =
+        engine->model->stored ? rf_checkpoint_hash(engine->model, engine->world.rank, engine->world.size) : 0;
     RF_TRY(rf_agree(&engine->world, rf_checkpoint_unchanged(engine->model)));
     RF_TRY(rf_all_sum(&engine->world, &hash, 1, MPI_UINT64_T));
     engine->model->weights_hash = rf_hex(hash);

@@ -28,13 +28,6 @@ bool rf_chat_names(const rf_chat *chat, const char *variable);
 /* Whether a token is the one that ends every turn in some family of templates. */
 bool rf_ends_turns(rf_view token);
 
-static inline rf_status rf_chat_read(rf_chat *chat, const char *folder, const json_t *config) {
-    RF_TRY(rf_chat_load(chat, folder, config));
-    const rf_status status = rf_chat_render(chat, config, NULL);
-    free(chat->source.at);
-    return status;
-}
-
 /* A space at the end of the opening, as in "[INST] ", belongs to the text's first word. */
 static inline rf_view rf_bare_opening(const rf_chat *chat) {
     return rf_view_part(chat->opening, 0, chat->opening.bytes - rf_view_ends(chat->opening, rf_view_of(" ")));

@@ -41,10 +41,6 @@ rf_status rf_tokenizer_encode_part(const rf_tokenizer *tokenizer, const char *na
  * apply_chat_template, or NULL. Refuses a template that it cannot follow exactly. */
 rf_status rf_tokenizer_use_chat(rf_tokenizer *tokenizer, const char *folder, const json_t *kwargs);
 
-static inline rf_status rf_tokenizer_read_chat(rf_tokenizer *tokenizer, const char *folder) {
-    return rf_tokenizer_use_chat(tokenizer, folder, NULL);
-}
-
 /* After that: whether the template names a variable, such as "enable_thinking". */
 bool rf_tokenizer_chat_reads(const rf_tokenizer *tokenizer, const char *variable);
 

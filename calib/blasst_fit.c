@@ -92,9 +92,10 @@ static rf_status finish(void *state, rf_tables *tables) {
     return RF_OK;
 }
 
-static rf_status open_fit(void *state, const rf_config *config, int samples) {
-    (void)state, (void)config, (void)samples;
-    return RF_OK;
+static size_t state_bytes(const rf_config *config, int samples) {
+    (void)config;
+    (void)samples;
+    return sizeof(fit);
 }
 
-const rf_fitter rf_blasst_fitter = {.state_bytes = sizeof(fit), .open = open_fit, .observe = observe, .finish = finish};
+const rf_fitter rf_blasst_fitter = {.state_bytes = state_bytes, .observe = observe, .finish = finish};

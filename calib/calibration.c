@@ -17,6 +17,13 @@ static const char *const FORMAT = "ringfill-calibration";
 /* Metadata that every file holds, as key and value. */
 static const char *const fixed[][2] = {{"version", "1"}, {"q_block", "128"}, {"k_block", "64"}};
 
+/* Every fitter reads dense prefills. */
+static rf_provenance provenance_of(const rf_checkpoint *model) {
+    rf_provenance record = rf_checkpoint_provenance(model);
+    record.attention = "dense";
+    return record;
+}
+
 static rf_status check_metadata(const rf_safetensors *file, const char *path, const rf_checkpoint *model) {
     const char *format = rf_safetensors_metadata(file, "format");
     if (!format || strcmp(format, FORMAT) != 0)
@@ -28,12 +35,8 @@ static rf_status check_metadata(const rf_safetensors *file, const char *path, co
             return rf_refuse("%s has %s %s, but this ringfill reads only calibrations with %s %s.", path, fixed[i][0],
                              value ? value : "missing", fixed[i][0], fixed[i][1]);
     }
-    const char *fingerprint = rf_safetensors_metadata(file, "model_fingerprint");
-    if (fingerprint && strcmp(fingerprint, rf_hex(model->fingerprint).text) != 0)
-        return rf_refuse(
-            "%s was calibrated for another model or RoPE scaling (fingerprint %s, not %s). Run `ringfill "
-            "calibrate` for this one.",
-            path, fingerprint, rf_hex(model->fingerprint).text);
+    if (model && rf_provenance_check(path, rf_safetensors_provenance(file), provenance_of(model)) != RF_OK)
+        return rf_refuse("%s Run `ringfill calibrate` for this one.", rf_last_error());
     return RF_OK;
 }
 
@@ -46,7 +49,9 @@ static rf_status check_shapes(const char *path, const rf_config *config, const r
         shape[0] > RF_MAX_LEVELS)
         return rf_refuse("%s: keep must be I32, with a value for each of 1 to %d levels of thresholds.", path,
                          RF_MAX_LEVELS);
-    if (shape[1] != config->layers || shape[2] != config->heads)
+    if (shape[1] < 1 || shape[1] > RF_MAX_LAYERS || shape[2] < 1 || shape[2] > INT_MAX)
+        return rf_refuse("%s is damaged: its thresholds are for no model's layers and heads.", path);
+    if (config && (shape[1] != config->layers || shape[2] != config->heads))
         return rf_refuse("%s was calibrated for another model: %" PRId64 " layers of %" PRId64 " heads, not %d of %d.",
                          path, shape[1], shape[2], config->layers, config->heads);
     return RF_OK;
@@ -101,6 +106,9 @@ static rf_status read_others(const rf_safetensors *file, const char *path, rf_ca
     for (size_t i = 0; (name = rf_safetensors_name(file, i)); i++)
         if (names_table(name)) RF_TRY(read_table(file, path, name, &calibration->tables));
     if (tuned && !(calibration->tuned = strdup(tuned))) return rf_fail("out of host memory for %s.", path);
+    const char *texts = rf_safetensors_metadata(file, "texts");
+    if (texts && rf_sketch_parse(texts, &calibration->texts) != RF_OK)
+        return rf_refuse("%s is damaged: %s", path, rf_last_error());
     return RF_OK;
 }
 
@@ -111,7 +119,7 @@ static rf_status read_file(const rf_safetensors *file, const char *path, const r
     RF_TRY(check_metadata(file, path, model));
     RF_TRY(rf_safetensors_get(file, "thresholds", &thresholds));
     RF_TRY(rf_safetensors_get(file, "keep", &keep));
-    RF_TRY(check_shapes(path, &model->config, &thresholds, &keep));
+    RF_TRY(check_shapes(path, model ? &model->config : NULL, &thresholds, &keep));
 
     const int64_t *shape = thresholds.shape;
     *calibration = (rf_calibration){.levels = (int)shape[0],
@@ -148,24 +156,33 @@ rf_status rf_calibration_save(const char *path, const rf_checkpoint *model, cons
         tensors[2 + i] =
             (rf_stored_tensor){t->name, RF_F32, RF_TABLE_AXES, {t->shape[0], t->shape[1], t->shape[2]}, t->values};
     }
-    const rf_label fingerprint = rf_hex(model->fingerprint);
     rf_label length;
     rf_label samples;
     snprintf(length.text, sizeof length.text, "%d", c->length);
     snprintf(samples.text, sizeof samples.text, "%d", c->samples);
-    const char *metadata[2 * RF_COUNT(fixed) + 11] = {"format", FORMAT,      "model_fingerprint", fingerprint.text,
-                                                      "length", length.text, "samples",           samples.text};
-    memcpy(metadata + 8, fixed, sizeof fixed);
-    if (c->tuned) memcpy(metadata + 8 + 2 * RF_COUNT(fixed), (const char *[]){"tuned", c->tuned}, 2 * sizeof *metadata);
-    return rf_safetensors_write(path, tensors, 2 + c->tables.count, metadata);
+    char *texts = NULL;
+    RF_TRY(rf_sketch_print(&c->texts, &texts));
+
+    const rf_provenance record = provenance_of(model);
+    // clang-format off
+    const char *const metadata[] = {
+        "format", FORMAT, fixed[0][0], fixed[0][1], fixed[1][0], fixed[1][1], fixed[2][0], fixed[2][1],
+        RF_PROVENANCE_PAIRS(record),
+        "length", length.text, "samples", samples.text, "tuned", c->tuned, "texts", texts, NULL};
+    // clang-format on
+    const rf_status status = rf_safetensors_write(path, tensors, 2 + c->tables.count, metadata);
+    free(texts);
+    return status;
 }
 
 void rf_calibration_free(rf_calibration *calibration) {
     free(calibration->thresholds);
     free(calibration->tuned);
+    free(calibration->texts.hashes);
     rf_tables_free(&calibration->tables);
     calibration->thresholds = NULL;
     calibration->tuned = NULL;
+    calibration->texts = (rf_text_sketch){0};
 }
 
 uint64_t rf_calibration_hash(const rf_calibration *calibration) {
@@ -178,18 +195,7 @@ uint64_t rf_calibration_hash(const rf_calibration *calibration) {
     return calibration->tuned ? hash + XXH3_64bits(calibration->tuned, strlen(calibration->tuned)) : hash;
 }
 
-static int default_level(const rf_calibration *calibration) {
-    const int64_t least = rf_max(calibration->blocks * RF_TILES_PER_BLOCK / 4, 64);
-    const int32_t *keep = calibration->keep;
-    int best = 0;
-    for (int level = 1; level < calibration->levels; level++)
-        if (keep[best] < least ? keep[level] > keep[best] : keep[level] >= least && keep[level] < keep[best])
-            best = level;
-    return best;
-}
-
 rf_status rf_calibration_level(const rf_calibration *calibration, const char *path, int keep, int *level) {
-    if (keep == 0) keep = calibration->keep[default_level(calibration)];
     for (*level = 0; *level < calibration->levels; ++*level)
         if (calibration->keep[*level] == keep) return RF_OK;
     rf_set_error("%s has no level keep=%d. It has %d", path, keep, calibration->keep[0]);
@@ -197,14 +203,14 @@ rf_status rf_calibration_level(const rf_calibration *calibration, const char *pa
     return rf_refuse("%s. Choose one of those, or calibrate again with %d added to --keep.", rf_last_error(), keep);
 }
 
-/* 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, ...: from a 64th of the key tiles to half of them, and always up to 96. */
+/* 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, ...: up to half of the key tiles, and always up to 96. Those under a 64th of
+ * the tiles serve only shorter prompts, for which the powers of two will do. */
 int rf_default_levels(int length, int32_t keep[RF_MAX_LEVELS]) {
     const int64_t tiles = rf_ceil_div(length, RF_TILE_KEYS);
     int levels = 0;
     for (int power = 2; power <= rf_max(tiles / 2, 64); power *= 2) {
-        if (power < tiles / 64) continue;
         keep[levels++] = power;
-        if (power >= 16 && power * 3 / 2 <= rf_max(tiles / 2, 96)) keep[levels++] = power * 3 / 2;
+        if (power >= rf_max(tiles / 64, 16) && power * 3 / 2 <= rf_max(tiles / 2, 96)) keep[levels++] = power * 3 / 2;
     }
     return levels;
 }

@@ -12,13 +12,23 @@ typedef struct {
     int samples[RF_MAX_LAYERS]; /* that were long enough to tell */
 } cut_fit;
 
+static size_t state_bytes(const rf_config *config, int samples) {
+    (void)config;
+    (void)samples;
+    return sizeof(cut_fit);
+}
+
 static rf_status start(void *state, const rf_config *config, int samples) {
     (void)samples;
     ((cut_fit *)state)->layers = config->layers;
     return RF_OK;
 }
 
-static void release(void *state) { free(((cut_fit *)state)->before.shares); }
+static void release(void *state) {
+    cut_fit *fit = state;
+    free(fit->before.shares);
+    fit->before = (rf_spread){0};
+}
 
 static double surprise(double share, double mean) { return share > 0 ? share * log2(share / mean) : 0; }
 
@@ -40,6 +50,7 @@ static rf_status observe(void *state, int sample, rf_probe *probe) {
         fit->samples[probe->layer]++;
     }
     free(before.shares);
+    if (probe->layer == fit->layers - 1) release(fit);
     return status;
 }
 
@@ -52,4 +63,4 @@ static rf_status finish(void *state, rf_tables *tables) {
     return RF_OK;
 }
 
-const rf_fitter rf_cut_fitter = {sizeof(cut_fit), start, release, observe, finish};
+const rf_fitter rf_cut_fitter = {state_bytes, start, release, observe, finish};

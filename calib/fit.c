@@ -95,11 +95,20 @@ rf_status rf_fit_layer(rf_fit *fit, const rf_prefill *prefill, int layer) {
     return status;
 }
 
-rf_status rf_fit_finish(rf_fit *fit, rf_world *world) {
+/* Rank 0 carries the earlier samples' sums, and a block's owner adds the new one's. */
+void rf_fit_begin_sample(rf_fit *fit, const rf_world *world) {
+    if (world->rank == 0) return;
+    memset(fit->sums, 0, rf_fit_values(fit) * sizeof *fit->sums);
+    memset(fit->samples, 0, (size_t)fit->result.blocks * sizeof *fit->samples);
+}
+
+rf_status rf_fit_end_sample(rf_fit *fit, rf_world *world) {
+    RF_TRY(rf_all_sum(world, fit->sums, rf_fit_values(fit), MPI_DOUBLE));
+    return rf_all_sum(world, fit->samples, (size_t)fit->result.blocks, MPI_INT);
+}
+
+void rf_fit_finish(rf_fit *fit) {
     rf_calibration *c = &fit->result;
-    const size_t values = (size_t)c->levels * rf_level_values(c);
-    RF_TRY(rf_all_sum(world, fit->sums, values, MPI_DOUBLE));
-    RF_TRY(rf_all_sum(world, fit->samples, (size_t)c->blocks, MPI_INT));
-    for (size_t i = 0; i < values; i++) c->thresholds[i] = (float)(fit->sums[i] / fit->samples[i % (size_t)c->blocks]);
-    return RF_OK;
+    for (size_t i = 0; i < rf_fit_values(fit); i++)
+        c->thresholds[i] = (float)(fit->sums[i] / fit->samples[i % (size_t)c->blocks]);
 }

@@ -17,9 +17,10 @@ rf_status rf_fitters_open(const rf_config *config, int samples, rf_fitters *fitt
     *fitters = (rf_fitters){0};
     for (int i = 0; all[i]; i++) {
         char *state = NULL;
-        RF_TRY(RF_NEW(state, all[i]->state_bytes));
-        fitters->states[i] = state;
-        RF_TRY(all[i]->open(state, config, samples));
+        fitters->bytes[i] = all[i]->state_bytes(config, samples);
+        RF_TRY(RF_NEW(state, fitters->bytes[i]));
+        fitters->states[fitters->count++] = state;
+        if (all[i]->open) RF_TRY(all[i]->open(state, config, samples));
     }
     return RF_OK;
 }
@@ -35,7 +36,7 @@ rf_status rf_fitters_finish(const rf_fitters *fitters, rf_tables *tables) {
 }
 
 void rf_fitters_close(rf_fitters *fitters) {
-    for (int i = 0; all[i] && fitters->states[i]; i++) {
+    for (int i = 0; i < fitters->count; i++) {
         if (all[i]->close) all[i]->close(fitters->states[i]);
         free(fitters->states[i]);
     }

@@ -6,10 +6,13 @@
 #include "calib/probe.h"
 
 typedef struct {
-    /* Makes the fitter's state, zeroed by the caller, ready for so many samples. Not collective. */
-    size_t state_bytes;
+    /* The state is one zeroed block, a whole number of int32_t. Between samples it holds no pointer, so that a job
+     * can save it and another go on from it. */
+    size_t (*state_bytes)(const rf_config *config, int samples);
+
+    /* Makes it ready for so many samples. Not collective. Either may be NULL. */
     rf_status (*open)(void *state, const rf_config *config, int samples);
-    void (*close)(void *state); /* after a failure too; may be NULL */
+    void (*close)(void *state); /* after a failure too */
 
     /* For each sample and layer in turn, as an observer's `attending`. The probe has taken the layer's queries, and the
      * workspace has room for every method. Every seat must learn the same. */
@@ -22,7 +25,9 @@ typedef struct {
 enum { RF_MOST_FITTERS = 8 };
 
 typedef struct {
+    int count;
     void *states[RF_MOST_FITTERS];
+    size_t bytes[RF_MOST_FITTERS];
 } rf_fitters;
 
 /* Each does as its namesake above, for all fitters. Close them after a failure too. */

@@ -14,31 +14,33 @@ static const double NO_ERROR = 1e-12; /* float32's own */
 typedef struct {
     int samples, layers, features, selectors;
     rf_mix mixes[MOST_SELECTORS];
-    float *x;  /* [layers, samples, features] */
-    double *y; /* [selectors, layers, samples] */
+    double y[]; /* [MOST_SELECTORS, layers, samples], and then the floats x: [layers, samples, features] */
 } records;
+
+static size_t state_bytes(const rf_config *config, int samples) {
+    const size_t row = MOST_SELECTORS * sizeof(double) + 2 * (size_t)config->head_dim * sizeof(float);
+    return sizeof(records) + (size_t)config->layers * (size_t)samples * row;
+}
 
 static rf_status open_records(void *state, const rf_config *config, int samples) {
     records *r = state;
     *r = (records){.samples = samples, .layers = config->layers, .features = 2 * config->head_dim};
     for (const rf_method *const *method = rf_methods; *method && r->selectors < MOST_SELECTORS; method++)
         if ((*method)->kind == RF_SELECTOR) RF_TRY(rf_mix_parse((*method)->name, &r->mixes[r->selectors++]));
-    RF_TRY(RF_NEW(r->x, (int64_t)r->layers * samples * r->features));
-    return RF_NEW(r->y, (int64_t)r->selectors * r->layers * samples);
+    return RF_OK;
 }
 
-static void close_records(void *state) {
-    free(((records *)state)->x);
-    free(((records *)state)->y);
-}
-
-static float *x_of(const records *r, int layer) { return r->x + (int64_t)layer * r->samples * r->features; }
-static double *y_of(const records *r, int selector, int layer) {
+static double *y_of(records *r, int selector, int layer) {
     return r->y + ((int64_t)selector * r->layers + layer) * r->samples;
 }
 
+static float *x_of(records *r, int layer) {
+    void *x = y_of(r, MOST_SELECTORS, 0);
+    return (float *)x + (int64_t)layer * r->samples * r->features;
+}
+
 static rf_status observe(void *state, int sample, rf_probe *probe) {
-    const records *r = state;
+    records *r = state;
     for (int selector = 0; selector < r->selectors; selector++) {
         rf_attention call = rf_probe_call(probe);
         rf_outcome outcome;
@@ -70,13 +72,16 @@ static void regress(const float *x, double *y, int samples, int features, float 
         }
 
     double bias = mean;
-    for (int f = 0; f < features; f++) row[f] = (float)w[f], bias -= w[f] * centre[f];
+    for (int f = 0; f < features; f++) {
+        row[f] = (float)w[f];
+        bias -= w[f] * centre[f];
+    }
     row[features + RF_FLUX_BIAS] = (float)bias;
     row[features + RF_FLUX_MEAN] = (float)mean;
 }
 
 static rf_status finish(void *state, rf_tables *tables) {
-    const records *r = state;
+    records *r = state;
     const int64_t width = r->features + RF_FLUX_EXTRAS;
     for (int selector = 0; selector < r->selectors; selector++) {
         char name[sizeof tables->at[0].name];
@@ -89,4 +94,4 @@ static rf_status finish(void *state, rf_tables *tables) {
     return RF_OK;
 }
 
-const rf_fitter rf_flux_fitter = {sizeof(records), open_records, close_records, observe, finish};
+const rf_fitter rf_flux_fitter = {state_bytes, open_records, NULL, observe, finish};

@@ -122,6 +122,9 @@ typedef struct {
     const char *text;             /* of those, without end or special tokens; empty without a tokenizer */
     bool resumed;                 /* it comes from `results_out`, which holds neither logits nor logprobs */
     int64_t surviving_tokens;     /* of `tokens`, those that reached the last layer: all, unless `prune` dropped some */
+
+    /* Its own, where requests of unequal lengths took different ones. Else NULL, and rf_result has them. */
+    const char *attention, *calibration_hash;
 } rf_request_result;
 
 typedef struct {
@@ -136,7 +139,7 @@ typedef struct {
 
 typedef struct {
     const char *device, *dtype, *kernel, *transport, *layout;
-    const char *attention;                      /* with its defaults spelled out */
+    const char *attention;                      /* with its defaults spelled out; in a batch, the longest request's */
     const char *calibration, *calibration_hash; /* NULL where none was used */
     int64_t tokens;
     int vocabulary;

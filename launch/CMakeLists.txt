@@ -1,5 +1,5 @@
 add_library(rf_engine STATIC batch_file.c calibrate.c devices.c engine.c ids.c method.c pass.c prompt.c reply.c request.c result.c outputs.c speeds.c
-                             tokenize.c trace.c tune.c)
+                             tokenize.c trace.c tune.c unfinished.c)
 target_link_libraries(rf_engine PUBLIC rf_calib rf_tokenizer rf_cpu PkgConfig::xxhash)
 target_compile_definitions(rf_engine PRIVATE RINGFILL_VERSION="${PROJECT_VERSION}")
 

@@ -1,5 +1,6 @@
 #include <limits.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "base/clock.h"
 #include "base/sizes.h"
@@ -18,9 +19,13 @@ typedef struct {
     rf_prompts samples;
     rf_fit fit;
     rf_fitters fitters;
-    int sample; /* in hand */
+    int32_t sample; /* in hand, and so how many are done */
     rf_probe probe;
     rf_trace trace;
+    rf_guard guard;
+    rf_unfinished kept;
+    rf_path stem; /* of the names of what is kept */
+    bool saved;
     double work, work_done, work_in_hand; /* for the progress bar */
 } calibration_job;
 
@@ -77,15 +82,41 @@ static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
         rf_pass_open(job->engine, sample, &dense, (rf_outputs){.tile_scores = true, .methods = ~0U}, &pass);
     if (status == RF_OK) status = rf_agree(&job->engine->world, rf_probe_open(&pass.prefill, &job->probe));
     job->work_in_hand = work_of(job, sample);
-    if (status == RF_OK) {
-        rf_pass_run(job->engine, &pass, &(rf_observer){take_scores, show_progress, job, probe_layer});
-        status = rf_trace_add(job->engine, &job->trace, &pass.prefill.ring.timeline, name.text);
-    }
+    rf_fit_begin_sample(&job->fit, &job->engine->world);
+    if (status == RF_OK)
+        status = rf_pass_run(job->engine, &pass, &(rf_observer){take_scores, show_progress, job, probe_layer});
+    if (status == RF_OK) status = rf_fit_end_sample(&job->fit, &job->engine->world);
+    if (status == RF_OK) status = rf_trace_add(job->engine, &job->trace, &pass.prefill.ring.timeline, name.text);
     rf_engine_conclude(job->engine, status);
     job->work_done += job->work_in_hand;
     rf_probe_close(&job->probe);
     rf_pass_close(&pass);
     return status;
+}
+
+/* Fits the samples that no earlier job has, and keeps the sums after each. */
+static rf_status fit_samples(calibration_job *job, int samples) {
+    rf_fit *fit = &job->fit;
+    rf_bytes sums[3 + RF_MOST_FITTERS] = {{&job->sample, sizeof job->sample},
+                                          {fit->sums, rf_fit_values(fit) * sizeof *fit->sums},
+                                          {fit->samples, (size_t)fit->result.blocks * sizeof *fit->samples}};
+    int parts = 3;
+    for (int i = 0; i < job->fitters.count; i++)
+        sums[parts++] = (rf_bytes){job->fitters.states[i], job->fitters.bytes[i]};
+
+    RF_TRY(rf_sums_recall(&job->kept, sums, parts));
+    if (job->sample > 0)
+        rf_engine_note(job->engine, "%s holds %d of the %d samples.", job->kept.sums.text, job->sample, samples);
+    for (int i = 0; i < job->sample; i++) job->work_done += work_of(job, &job->samples.at[i]);
+    while (job->sample < samples) {
+        RF_TRY(fit_sample(job, &job->samples.at[job->sample]));
+        job->sample++;
+        RF_TRY(rf_sums_record(&job->kept, sums, parts));
+    }
+
+    rf_fit_finish(fit);
+    fit->result.samples = samples;
+    return rf_agree(&job->engine->world, rf_fitters_finish(&job->fitters, &fit->result.tables));
 }
 
 static rf_status read_samples(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {
@@ -102,40 +133,68 @@ static rf_status read_samples(calibration_job *job, const rf_calibrate_options *
     return RF_OK;
 }
 
-/* A calibration in the cache is replaced without having been named, so the user is told what goes with it. */
-static void warn_of_lost_levels(const rf_engine *engine, const char *path, const rf_calibrate_result *result) {
-    rf_calibration old;
-    if (rf_calibration_load(path, engine->model, &old) == RF_OK) {
-        rf_set_error("warning: this replaces %s, and drops its levels", path);
-        int lost = 0;
-        for (int level = 0; level < old.levels; level++) {
-            bool stays = false;
-            for (int i = 0; i < result->level_count; i++) stays = stays || result->keep[i] == old.keep[level];
-            if (!stays) rf_set_error("%s%s %d", rf_last_error(), lost++ ? "," : "", old.keep[level]);
-        }
-        if (lost > 0) rf_engine_note(engine, "%s. To keep them, add them to --keep.", rf_last_error());
-        if (old.tuned && result->held_out == 0)
-            rf_engine_note(
-                engine, "warning: this replaces %s, and drops its tuned mix. To make a new one, add --max-loss.", path);
-    }
-    rf_calibration_free(&old);
+/* All that decides the work. The ranks do not, and neither does the loss that is allowed: it only chooses among trials.
+ */
+static rf_label digest_of(const calibration_job *job, const rf_calibrate_result *result) {
+    const rf_provenance model = rf_checkpoint_provenance(job->engine->model);
+    char settings[256];
+    snprintf(settings, sizeof settings, "%s %s %s %s %d", rf_version(), model.fingerprint, model.weights_hash,
+             rf_dtype_name(job->engine->device->dtype), result->held_out);
+    uint64_t hash = XXH3_64bits_withSeed(result->keep, sizeof result->keep, XXH3_64bits(settings, strlen(settings)));
+    for (const rf_prompt *sample = job->samples.at; sample < job->samples.at + job->samples.count; sample++)
+        hash = XXH3_64bits_withSeed(sample->ids, (size_t)sample->count * sizeof *sample->ids, hash);
+    return rf_hex(hash);
 }
 
-static rf_status choose_path(const rf_engine *engine, const rf_calibrate_options *options,
-                             const rf_calibrate_result *result, rf_path *path) {
-    RF_TRY(options->out ? rf_path_format(path, "%s", options->out)
-                        : rf_store_path(engine->model->fingerprint, result->length, path));
-    const rf_named_file files[] = {{"--out", path->text}, {"--trace-out", options->trace_out}};
-    RF_TRY(rf_check_apart(files, 2, 2, options->samples, options->sample_count));
-    if (!options->out) warn_of_lost_levels(engine, path->text, result);
-    return rf_check_writable(path->text);
+/* On rank 0. */
+static rf_status guard_files(calibration_job *job, const rf_calibrate_options *options) {
+    RF_TRY(rf_guard_job(&job->guard, job->engine, options->samples, options->sample_count));
+    RF_TRY(rf_guard_output(&job->guard, "--out", options->out));
+    return rf_guard_output(&job->guard, "--trace-out", options->trace_out);
+}
+
+/* On rank 0. The work is kept in the folder where the calibration will be. */
+static rf_status open_kept_work(calibration_job *job, const char *out, const rf_calibrate_result *result) {
+    rf_path target, folder;
+    if (out) {
+        RF_TRY(rf_follow_links(out, &target));
+        rf_split_path(target.text, &folder);
+    } else {
+        RF_TRY(rf_store_folder(&folder));
+        RF_TRY(rf_make_folders(folder.text));
+    }
+    RF_TRY(rf_path_format(&job->stem, "%s/unfinished-%s", folder.text, digest_of(job, result).text));
+    return rf_unfinished_open(&job->kept, job->stem.text, &job->guard);
+}
+
+/* On rank 0, before needles are planted in them. */
+static rf_status sketch_texts(calibration_job *job) {
+    for (const rf_prompt *sample = job->samples.at; sample < job->samples.at + job->samples.count; sample++)
+        RF_TRY(rf_sketch_add(&job->fit.result.texts, sample->ids, sample->count));
+    return RF_OK;
+}
+
+/* On rank 0. */
+static rf_status save(calibration_job *job, const char *out, rf_calibrate_result *result) {
+    const rf_checkpoint *model = job->engine->model;
+    rf_path path, other;
+    if (out) {
+        RF_TRY(rf_path_format(&path, "%s", out));
+        RF_TRY(rf_store_replace(model, &job->fit.result, out, &other));
+        if (other.text[0]) rf_engine_note(job->engine, "the calibration that was %s is now %s.", out, other.text);
+    } else {
+        RF_TRY(rf_path_format(&other, "%s.new", job->stem.text));
+        RF_TRY(rf_store_add(model, &job->fit.result, other.text, &path));
+    }
+    snprintf(result->path, sizeof result->path, "%s", path.text);
+    snprintf(result->hash, sizeof result->hash, "%.16s", rf_hex(rf_calibration_hash(&job->fit.result)).text);
+    return RF_OK;
 }
 
 static rf_status calibrate(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {
     rf_engine *engine = job->engine;
     rf_world *world = &engine->world;
     const bool writes = world->rank == 0;
-    rf_path path = {""};
     RF_TRY(rf_agree_on(world, "--keep", options->keep));
     RF_TRY(rf_agree_on(world, "--out", options->out));
     RF_TRY(rf_agree_on(world, "--max-loss", options->max_loss));
@@ -144,7 +203,9 @@ static rf_status calibrate(calibration_job *job, const rf_calibrate_options *opt
     RF_TRY(parse_levels(options->keep, result->keep, &result->level_count));
     RF_TRY(read_samples(job, options, result));
     if (!options->keep) result->level_count = rf_default_levels(result->length, result->keep);
-    RF_TRY(rf_agree(world, writes ? choose_path(engine, options, result, &path) : RF_OK));
+    RF_TRY(rf_agree(world, writes ? guard_files(job, options) : RF_OK));
+    RF_TRY(rf_engine_hash_weights(engine));
+    RF_TRY(rf_agree(world, writes ? open_kept_work(job, options->out, result) : RF_OK));
     RF_TRY(rf_trace_open(engine, options->trace_out, &job->trace));
     RF_TRY(rf_agree(world, rf_fit_open(&engine->model->config, result->keep, result->level_count, result->length,
                                        engine->threads, &job->fit)));
@@ -154,23 +215,23 @@ static rf_status calibrate(calibration_job *job, const rf_calibrate_options *opt
 
     const double start = rf_now();
     RF_TRY(rf_agree(world, rf_fitters_open(&engine->model->config, result->samples, &job->fitters)));
-    for (; job->sample < result->samples; job->sample++) RF_TRY(fit_sample(job, &job->samples.at[job->sample]));
-    RF_TRY(rf_agree(world, rf_fitters_finish(&job->fitters, &job->fit.result.tables)));
-    RF_TRY(rf_fit_finish(&job->fit, world));
-    job->fit.result.samples = result->samples;
-    if (options->max_loss) RF_TRY(rf_tune(engine, &job->samples, max_loss, &job->fit.result, result));
+    RF_TRY(rf_agree(world, writes ? sketch_texts(job) : RF_OK));
+    RF_TRY(fit_samples(job, result->samples));
+    if (options->max_loss) RF_TRY(rf_tune(&job->kept, &job->samples, max_loss, &job->fit.result, result));
     result->seconds = rf_now() - start;
-    snprintf(result->path, sizeof result->path, "%s", path.text);
-    snprintf(result->hash, sizeof result->hash, "%.16s", rf_hex(rf_calibration_hash(&job->fit.result)).text);
-    RF_TRY(rf_agree(world, writes ? rf_calibration_save(path.text, engine->model, &job->fit.result) : RF_OK));
+
+    RF_TRY(rf_agree(world, writes ? save(job, options->out, result) : RF_OK));
+    job->saved = true;
     RF_TRY(rf_trace_write(engine, &job->trace));
     return rf_broadcast(world, 0, result, sizeof *result);
 }
 
 rf_status rf_calibrate(rf_engine *engine, const rf_calibrate_options *options, rf_calibrate_result *result) {
-    calibration_job job = {.engine = engine};
+    calibration_job job = {.engine = engine, .kept.engine = engine};
     *result = (rf_calibrate_result){0};
     const rf_status status = rf_engine_conclude(engine, calibrate(&job, options, result));
+    rf_unfinished_close(&job.kept, job.saved);
+    rf_guard_close(&job.guard);
     rf_prompts_free(&job.samples);
     rf_fit_free(&job.fit);
     rf_fitters_close(&job.fitters);

@@ -7,8 +7,8 @@
 #include "model/decode.h"
 
 void rf_reply_free(rf_reply *reply) {
-    const void *owned[] = {reply->id,     reply->next_text, reply->text,
-                           reply->logits, reply->logprobs,  reply->generated_ids};
+    const void *owned[] = {reply->id,       reply->next_text,     reply->text,      reply->logits,
+                           reply->logprobs, reply->generated_ids, reply->attention, reply->calibration_hash};
     for (size_t i = 0; i < RF_COUNT(owned); i++) free((void *)owned[i]);
     *reply = (rf_reply){0};
 }
@@ -95,7 +95,7 @@ static void put_part(FILE *stream, const void *data, int64_t bytes) {
 }
 
 static void put_reply(const rf_reply *reply, int vocabulary, FILE *stream) {
-    const char *texts[] = {reply->id, reply->next_text, reply->text};
+    const char *texts[] = {reply->id, reply->next_text, reply->text, reply->attention, reply->calibration_hash};
     fwrite(reply, sizeof *reply, 1, stream);
     for (size_t i = 0; i < RF_COUNT(texts); i++)
         put_part(stream, texts[i], texts[i] ? (int64_t)strlen(texts[i]) + 1 : 0);
@@ -122,6 +122,8 @@ rf_status rf_reply_get(const char **bytes, rf_reply *reply) {
     reply->id = get_part(bytes, &status);
     reply->next_text = get_part(bytes, &status);
     reply->text = get_part(bytes, &status);
+    reply->attention = get_part(bytes, &status);
+    reply->calibration_hash = get_part(bytes, &status);
     reply->logits = get_part(bytes, &status);
     reply->logprobs = get_part(bytes, &status);
     reply->generated_ids = get_part(bytes, &status);
@@ -157,10 +159,14 @@ rf_status rf_replies_broadcast(rf_world *world, int root, rf_reply *replies, int
 json_t *rf_reply_json(const rf_reply *reply) {
     json_t *ids = json_array();
     for (int i = 0; i < reply->generated_count; i++) json_array_append_new(ids, json_integer(reply->generated_ids[i]));
-    return json_pack("{ss sI sI si so so ss sI}", "id", reply->id, "tokens", (json_int_t)reply->tokens, "cut_tokens",
-                     (json_int_t)reply->cut_tokens, "next_token", reply->next_token, "perplexity",
-                     isfinite(reply->perplexity) ? json_real(reply->perplexity) : json_null(), "generated_ids", ids,
-                     "text", reply->text ? reply->text : "", "surviving_tokens", (json_int_t)reply->surviving_tokens);
+    json_t *object =
+        json_pack("{ss sI sI si so so ss sI}", "id", reply->id, "tokens", (json_int_t)reply->tokens, "cut_tokens",
+                  (json_int_t)reply->cut_tokens, "next_token", reply->next_token, "perplexity",
+                  isfinite(reply->perplexity) ? json_real(reply->perplexity) : json_null(), "generated_ids", ids,
+                  "text", reply->text ? reply->text : "", "surviving_tokens", (json_int_t)reply->surviving_tokens);
+    rf_provenance_put((rf_provenance){.attention = reply->attention, .calibration_hash = reply->calibration_hash},
+                      object);
+    return object;
 }
 
 char *rf_request_json(const rf_request_result *request) {

@@ -3,14 +3,15 @@
 #define RF_LAUNCH_TUNE_H
 
 #include "calib/calibration.h"
-#include "launch/engine.h"
+#include "launch/unfinished.h"
 
 /* Moves the samples that are to judge the search to the end, and says how many they are. */
 rf_status rf_hold_out(rf_prompts *samples, int *held_out);
 
 /* Collective. Sets calibration->tuned and the result's figures. The calibration was fitted without the last
- * result->held_out samples. It plants needles in all of them. max_loss: a share. */
-rf_status rf_tune(rf_engine *engine, const rf_prompts *samples, double max_loss, rf_calibration *calibration,
+ * result->held_out samples. It plants needles in all of them. Each prefill is a step that `kept` holds. max_loss: a
+ * share. */
+rf_status rf_tune(rf_unfinished *kept, const rf_prompts *samples, double max_loss, rf_calibration *calibration,
                   rf_calibrate_result *result);
 
 #endif

@@ -1,6 +1,7 @@
 #include "model/generation.h"
 
 #include <math.h>
+#include <xxhash.h>
 
 #include "base/sizes.h"
 #include "model/hub.h"
@@ -104,6 +105,16 @@ rf_status rf_generation_read(const char *folder, rf_generation *generation) {
     const rf_status status = read_settings((rf_settings){path.text, config}, generation);
     json_decref(config);
     return status;
+}
+
+uint64_t rf_generation_hash(const rf_generation *g) {
+    const double numbers[] = {g->repetition_penalty, g->no_repeat_ngram_size, g->min_length, g->min_new_tokens};
+    const rf_token_list *lists[] = {&g->eos_token_id, &g->suppress_tokens, &g->begin_suppress_tokens,
+                                    &g->bad_words_ids};
+    uint64_t hash = XXH3_64bits(numbers, sizeof numbers);
+    for (size_t i = 0; i < RF_COUNT(lists); i++)
+        hash = XXH3_64bits_withSeed(lists[i]->at, (size_t)lists[i]->count * sizeof *lists[i]->at, hash);
+    return hash;
 }
 
 /* ---- Choosing ---- */

@@ -27,6 +27,9 @@ typedef struct {
  * setting that would change the tokens and is not among those above. A random: model's folder is empty. */
 rf_status rf_generation_read(const char *folder, rf_generation *generation);
 
+/* Of the settings. Users' results hold it, so the recipe must never change. */
+uint64_t rf_generation_hash(const rf_generation *generation);
+
 /* turn_end: the token that ends a chat's turn, whatever the config says; or RF_NO_TOKEN. */
 bool rf_ends_answer(const rf_generation *generation, int32_t turn_end, int32_t token);
 

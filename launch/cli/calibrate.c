@@ -48,11 +48,13 @@ rf_status rf_calibrate_command(int argc, char **argv) {
     rf_job_flags flags;
     rf_job_flags_init(&flags);
     rf_calibrate_options job = {.samples = flags.inputs};
+    bool resume = false; /* taken so that a script may add it, as it does to `run` */
     const rf_flag own[] = {
         {"--keep", "K,K...", rf_set_text, &job.keep, "levels, in tiles kept below the diagonal; by default a ladder"},
         {"--max-loss", "P%", rf_set_text, &job.max_loss,
          "also find the fastest mix inside this loss, for --attention tuned"},
         {"--out", "FILE", rf_set_text, &job.out, "by default in the cache, where run finds it"},
+        {"--resume", NULL, rf_set_switch, &resume, "go on from an unfinished job; that is also the default"},
         rf_trace_flag(&job.trace_out),
         {0},
     };

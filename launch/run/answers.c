@@ -3,6 +3,9 @@
 #include "base/clock.h"
 #include "base/sizes.h"
 #include "launch/run/job.h"
+#include "model/tokenizer/lists.h"
+
+static const char REPLACEMENT[] = "\xef\xbf\xbd"; /* U+FFFD */
 
 static rf_status prepare(rf_run_job *job) {
     bool generates = false;
@@ -16,6 +19,21 @@ rf_status rf_answers_prepare(rf_run_job *job) {
     return rf_broadcast(world, 0, &job->generation, sizeof job->generation);
 }
 
+/* A zero byte would end the text in C, so it reads as U+FFFD. */
+static rf_status decode(const rf_tokenizer *tokenizer, const int32_t *ids, int count, char **text) {
+    char *raw = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_tokenizer_decode(tokenizer, ids, count, &raw, &bytes));
+    rf_chars whole = {0};
+    rf_status status =
+        rf_chars_append_replaced(&whole, (rf_view){raw, bytes}, (rf_view){"", 1}, rf_view_of(REPLACEMENT));
+    if (status == RF_OK) status = RF_PUSH(&whole, '\0');
+    free(raw);
+    if (status != RF_OK) free(whole.at);
+    *text = status == RF_OK ? whole.at : NULL;
+    return status;
+}
+
 /* The text of part of a request's answer, without end tokens and special ones. */
 static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, int count, char **text) {
     const rf_tokenizer *tokenizer = job->engine->reader.tokenizer;
@@ -27,8 +45,7 @@ static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, i
         const bool ends = rf_ends_answer(&job->generation, job->prompts.at[request].turn_end, *id);
         if (!ends && !rf_tokenizer_is_special(tokenizer, *id)) words[kept++] = *id;
     }
-    size_t bytes = 0;
-    const rf_status status = rf_tokenizer_decode(tokenizer, words, kept, text, &bytes);
+    const rf_status status = decode(tokenizer, words, kept, text);
     free(words);
     return status;
 }
@@ -37,14 +54,13 @@ static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, i
  * come, and its text can depend on the token before. So the text is spelled from the last but one place at which it was
  * whole. */
 static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool ended) {
-    static const char unfinished[] = "\xef\xbf\xbd";
     const rf_callbacks *callbacks = &job->engine->callbacks;
     if (job->batch || job->engine->world.rank != 0 || !callbacks->text || count == 0) return RF_OK;
     char *text = NULL;
     RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
     const size_t length = strlen(text);
     size_t end = length;
-    while (!ended && end >= 3 && memcmp(text + end - 3, unfinished, 3) == 0) end -= 3;
+    while (!ended && end >= 3 && memcmp(text + end - 3, REPLACEMENT, 3) == 0) end -= 3;
     const bool grew = end > job->streamed.bytes;
     text[end] = '\0';
     if (grew) callbacks->text(text + job->streamed.bytes, callbacks->user);
@@ -119,13 +135,16 @@ rf_status rf_answers_spell(rf_run_job *job, int request) {
     const rf_prompt *prompt = &job->prompts.at[request];
     rf_reply *reply = &rf_result_replies(job->result)[request];
     char *text = NULL, *next = NULL;
-    size_t bytes = 0;
     RF_TRY(spell(job, request, reply->generated_ids, reply->generated_count, &text));
     reply->text = text;
     RF_TRY(stream(job, reply->generated_ids, reply->generated_count, true));
-    if (tokenizer) RF_TRY(rf_tokenizer_decode(tokenizer, &reply->next_token, 1, &next, &bytes));
+    if (tokenizer) RF_TRY(decode(tokenizer, &reply->next_token, 1, &next));
     reply->next_text = next;
     reply->cut_tokens = prompt->cut;
+    if (job->methods.count > 1) {
+        reply->attention = strdup(rf_request_method(job, request)->name.text);
+        reply->calibration_hash = strdup(rf_request_method(job, request)->hash.text);
+    }
     reply->id = strdup(prompt->id);
     return reply->id ? RF_OK : rf_fail("out of host memory for the results.");
 }

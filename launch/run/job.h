@@ -15,8 +15,7 @@ typedef struct {
 
     rf_kv_source cache; /* its file is NULL without --kv-in */
     rf_prompts prompts;
-    rf_method_setup method;
-    rf_sparsity_name attention; /* of that method */
+    rf_method_setups methods; /* the first is the longest request's */
     rf_generation generation;
     rf_grouping grouping;
     rf_power *powers;
@@ -36,6 +35,10 @@ typedef struct {
         size_t bytes;     /* of that text, shown so far */
     } streamed;           /* of a lone request */
 } rf_run_job;
+
+static inline const rf_method_setup *rf_request_method(const rf_run_job *job, int request) {
+    return &job->methods.at[job->methods.of_prompt[request]];
+}
 
 /* ---- run.c ---- */
 
@@ -101,6 +104,9 @@ void rf_saving_close(rf_saving *saving);
 
 /* Locks the file, and reads its lines for the job's requests into job->earlier. */
 rf_status rf_journal_open(rf_run_job *job);
+
+/* An object whose keys are the hashes of the calibrations that those lines' job had. The caller releases it. */
+json_t *rf_journal_calibrations(const rf_run_job *job);
 
 /* Refuses those lines without --resume, or if they are another job's. */
 rf_status rf_journal_check(const rf_run_job *job);

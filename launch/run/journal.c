@@ -12,15 +12,14 @@ static const rf_log_format FORMAT = {.first_key = "id", .noun = "a result", .fla
 
 /* Users' files hold digests, so this recipe must never change. It leaves out the head of a chat's template, which may
  * hold today's date. */
-static rf_label digest_of(const rf_run_job *job, int request) {
+static rf_label digest_of(const rf_run_job *job, int request, rf_provenance made) {
     const rf_prompt *prompt = &job->prompts.at[request];
-    const rf_provenance made = rf_request_provenance(job, request);
     char settings[1024];
     snprintf(settings, sizeof settings, "%s %s %s %s %d %d %d", made.fingerprint, made.attention, made.calibration_hash,
              job->cache.file ? rf_hex(rf_kv_identity(&job->cache)).text : "", prompt->generate, job->options->logprobs,
              prompt->chat);
     return rf_hex(XXH64(prompt->ids + prompt->lead, (size_t)(prompt->count - prompt->lead) * sizeof *prompt->ids,
-                        XXH64(settings, strlen(settings), 0)));
+                        XXH64(settings, strlen(settings), prompt->kwargs_hash)));
 }
 
 static const json_t *line_of(const rf_run_job *job, int request) {
@@ -30,11 +29,40 @@ static const json_t *line_of(const rf_run_job *job, int request) {
 
 bool rf_journal_holds(const rf_run_job *job, int request) { return line_of(job, request) != NULL; }
 
+/* So that requests of which no line tells yet resume with theirs too. */
+static json_t *batch_calibrations(const rf_run_job *job) {
+    json_t *hashes = json_array();
+    for (const rf_method_setup *method = job->methods.at; method < job->methods.at + job->methods.count; method++)
+        if (method == job->methods.at || strcmp(method->hash.text, method[-1].hash.text) != 0)
+            json_array_append_new(hashes, json_string(method->hash.text));
+    return hashes;
+}
+
+static void add_hash(json_t *hashes, const char *hash) {
+    if (hash && strlen(hash) == 16 && strspn(hash, "0123456789abcdef") == 16)
+        json_object_set(hashes, hash, json_null());
+}
+
+json_t *rf_journal_calibrations(const rf_run_job *job) {
+    json_t *hashes = json_object();
+    for (int request = 0; request < job->prompts.count; request++) {
+        const json_t *line = line_of(job, request), *others = json_object_get(line, "batch_calibrations");
+        add_hash(hashes, rf_provenance_get(line).calibration_hash);
+        for (size_t i = 0; i < json_array_size(others); i++)
+            add_hash(hashes, json_string_value(json_array_get(others, i)));
+    }
+    return hashes;
+}
+
 rf_status rf_journal_add(rf_run_job *job, int request) {
     if (!job->journal.stream || line_of(job, request)) return RF_OK; /* done again only for its cache */
     json_t *line = rf_reply_json(&job->result->requests[request]);
-    json_object_set_new(line, "digest", json_string(digest_of(job, request).text));
-    rf_provenance_put(rf_request_provenance(job, request), line);
+    const rf_provenance made = rf_request_provenance(job, request);
+    json_object_set_new(line, "digest", json_string(digest_of(job, request, made).text));
+    rf_provenance_put(made, line);
+    if (job->prompts.at[request].generate > 0)
+        json_object_set_new(line, "generation_hash", json_string(rf_hex(rf_generation_hash(&job->generation)).text));
+    if (job->methods.count > 1) json_object_set_new(line, "batch_calibrations", batch_calibrations(job));
     if (job->cache.file) json_object_set_new(line, "cached_attention", json_string(job->cache.origin.attention));
     return rf_log_add(&job->journal, line);
 }
@@ -60,15 +88,33 @@ rf_status rf_journal_recall(rf_run_job *job, int request) {
     return rf_answers_spell(job, request);
 }
 
+/* A line that names no method is from a release in which the longest request chose for all, and no default level
+ * followed a prompt's length. */
+static rf_provenance expected_origin(const rf_run_job *job, int request, const json_t *line) {
+    rf_provenance origin = rf_request_provenance(job, request);
+    if (rf_provenance_get(line).attention) return origin;
+    origin.attention = job->methods.at[0].longest_name.text;
+    origin.calibration_hash = job->methods.at[0].hash.text;
+    return origin;
+}
+
+static rf_status check_settings(const rf_run_job *job, int request, const json_t *line, rf_provenance expected) {
+    RF_TRY(rf_provenance_check("It", rf_provenance_get(line), expected));
+    const char *generation = json_string_value(json_object_get(line, "generation_hash"));
+    if (generation && job->prompts.at[request].generate > 0 &&
+        strcmp(generation, rf_hex(rf_generation_hash(&job->generation)).text) != 0)
+        return rf_refuse("It was generated under another generation_config.json.");
+    return RF_OK;
+}
+
 static rf_status check_origin(const rf_run_job *job, int request, const json_t *line) {
-    const bool same_origin =
-        rf_provenance_check("It", rf_provenance_get(line), rf_request_provenance(job, request)) == RF_OK;
+    const rf_provenance expected = expected_origin(job, request, line);
+    const bool same_origin = check_settings(job, request, line, expected) == RF_OK;
     const char *digest = json_string_value(json_object_get(line, "digest"));
-    if (same_origin && strcmp(digest, digest_of(job, request).text) == 0) return RF_OK;
+    if (same_origin && strcmp(digest, digest_of(job, request, expected).text) == 0) return RF_OK;
     return rf_refuse(
         "%s holds a result for request %s from another prompt, model or flags.%s%s Resume with the same ones, or name "
-        "a "
-        "new file.",
+        "a new file.",
         job->options->results_out, rf_shown_id(job->prompts.at[request].id).text, same_origin ? "" : " ",
         same_origin ? "" : rf_last_error());
 }

@@ -57,10 +57,9 @@ static int longest_prompt(const rf_run_job *job) {
 }
 
 rf_provenance rf_request_provenance(const rf_run_job *job, int request) {
-    (void)request;
     rf_provenance origin = rf_checkpoint_provenance(job->engine->model);
-    origin.attention = job->attention.text;
-    origin.calibration_hash = job->method.hash.text;
+    origin.attention = rf_request_method(job, request)->name.text;
+    origin.calibration_hash = rf_request_method(job, request)->hash.text;
     return origin;
 }
 
@@ -86,38 +85,95 @@ static rf_status open_outputs(rf_run_job *job) {
     return rf_journal_open(job);
 }
 
-static rf_status open_method(rf_run_job *job) {
-    rf_engine *engine = job->engine;
+static rf_status check_method(rf_run_job *job, const rf_method_setup *method) {
     const rf_run_options *o = job->options;
-    RF_TRY(rf_pruned_method_open(engine, o->attention, o->prune, o->calibration, longest_prompt(job), &job->method));
-    job->attention = rf_sparsity_describe(&job->method.sparsity);
-    const bool stored = engine->world.rank == 0 && job->method.calibration.text[0];
-    RF_TRY(rf_agree(&engine->world,
-                    rf_guard_input(&job->guard, "the calibration", stored ? job->method.calibration.text : NULL)));
-    if (o->kv_in && rf_any_whole(rf_sparsity_methods(&job->method.sparsity)))
+    rf_world *world = &job->engine->world;
+    const char *file = world->rank == 0 && method->calibration.text[0] ? method->calibration.text : NULL;
+    RF_TRY(rf_agree(world, rf_guard_input(&job->guard, "the calibration", file)));
+    if (o->kv_in && rf_any_whole(rf_sparsity_methods(&method->sparsity)))
         return rf_refuse("%s reads the whole sequence, so it cannot go on from --kv-in. dense, bsfa and window can.",
-                         rf_sparsity_describe(&job->method.sparsity).text);
-    RF_TRY(rf_pruning_check(&job->method.sparsity, &engine->model->config, (rf_outputs){.logprobs = o->logprobs}));
-    if (o->kv_out && job->method.sparsity.mix.of[RF_PRUNER].method)
+                         method->name.text);
+    RF_TRY(rf_pruning_check(&method->sparsity, &job->engine->model->config, (rf_outputs){.logprobs = o->logprobs}));
+    if (o->kv_out && method->sparsity.mix.of[RF_PRUNER].method)
         return rf_refuse(
             "--kv-out saves every token's keys, and --prune drops some on the way. Give only one of them.");
     return RF_OK;
 }
 
+static void note_methods(const rf_run_job *job) {
+    for (int place = 0; place < job->methods.count; place++) {
+        const rf_method_setup *method = &job->methods.at[place];
+        int count = 0;
+        for (int i = 0; i < job->prompts.count; i++) count += job->methods.of_prompt[i] == place;
+        rf_engine_note(job->engine, "by their length, %d of the %d requests take %s from %s.", count,
+                       job->prompts.count, method->name.text, method->calibration.text);
+    }
+}
+
+/* Each request gets the calibration and the level that it would get alone. */
+static rf_status open_methods(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    int *tokens = NULL;
+    rf_status status = rf_agree(&job->engine->world, RF_NEW(tokens, job->prompts.count));
+    for (int i = 0; tokens && i < job->prompts.count; i++)
+        tokens[i] = job->cache.tokens + (int)job->prompts.at[i].count;
+    const rf_method_options options = {o->attention, o->prune, o->calibration,
+                                       o->resume ? rf_journal_calibrations(job) : NULL, job->dry};
+    if (status == RF_OK) status = rf_setups_open(job->engine, &options, tokens, job->prompts.count, &job->methods);
+    json_decref(options.begun_with);
+    free(tokens);
+    RF_TRY(status);
+
+    for (int place = 0; place < job->methods.count; place++) RF_TRY(check_method(job, &job->methods.at[place]));
+    if (job->methods.count > 1) note_methods(job);
+    return RF_OK;
+}
+
+/* Puts a part's tasks after those of the whole. */
+static rf_status append_tasks(rf_agenda *whole, const rf_agenda *part, int first, int count) {
+    rf_task *longer = reallocarray(whole->tasks, (size_t)whole->task_count + (size_t)part->task_count, sizeof *longer);
+    if (!longer) return rf_fail("out of host memory for the batch's plan.");
+    whole->tasks = longer;
+    memcpy(whole->sequences + first, part->sequences, (size_t)count * sizeof *part->sequences);
+    for (int i = 0; i < part->task_count; i++) {
+        longer[whole->task_count] = part->tasks[i];
+        longer[whole->task_count++].first += first;
+    }
+    return RF_OK;
+}
+
+/* A task has one method, so the requests of each are planned apart. */
+static rf_status make_agenda(rf_run_job *job, const bool *done, rf_sequence *missing) {
+    rf_outputs outputs = {.logprobs = job->options->logprobs};
+    for (int i = 0; i < job->methods.count; i++) outputs.methods |= rf_sparsity_methods(&job->methods.at[i].sparsity);
+    RF_TRY(RF_NEW(job->powers, job->engine->seats));
+    rf_agenda empty = rf_engine_agenda(job->engine, outputs, job->powers);
+    empty.cached = job->cache.tokens;
+    empty.grouping = job->grouping;
+    job->agenda = empty;
+    RF_TRY(RF_NEW(job->agenda.sequences, job->prompts.count));
+
+    for (int place = 0, planned = 0; place < job->methods.count; place++) {
+        int count = 0;
+        for (int i = 0; i < job->prompts.count; i++) {
+            const rf_prompt *prompt = &job->prompts.at[i];
+            if (!done[i] && job->methods.of_prompt[i] == place)
+                missing[count++] = (rf_sequence){prompt->ids, (int)prompt->count, prompt->generate, i};
+        }
+        if (count == 0) continue;
+        rf_agenda part = empty;
+        rf_status status = rf_agenda_make(&part, missing, count);
+        if (status == RF_OK) status = append_tasks(&job->agenda, &part, planned, count);
+        rf_agenda_free(&part);
+        RF_TRY(status);
+        planned += count;
+    }
+    return RF_OK;
+}
+
 /* Every rank comes to the same agenda, or the same refusal. */
 static rf_status plan(rf_run_job *job, const bool *done, rf_sequence *missing) {
-    int count = 0;
-    for (int i = 0; i < job->prompts.count; i++) {
-        const rf_prompt *prompt = &job->prompts.at[i];
-        if (!done[i]) missing[count++] = (rf_sequence){prompt->ids, (int)prompt->count, prompt->generate, i};
-    }
-    RF_TRY(RF_NEW(job->powers, job->engine->seats));
-    const rf_outputs outputs = {.logprobs = job->options->logprobs,
-                                .methods = rf_sparsity_methods(&job->method.sparsity)};
-    job->agenda = rf_engine_agenda(job->engine, outputs, job->powers);
-    job->agenda.cached = job->cache.tokens;
-    job->agenda.grouping = job->grouping;
-    RF_TRY(rf_agenda_make(&job->agenda, missing, count));
+    RF_TRY(make_agenda(job, done, missing));
     for (const rf_task *task = job->agenda.tasks; task < job->agenda.tasks + job->agenda.task_count; task++) {
         rf_pass pass = {0};
         const rf_status status = rf_task_schedule(&job->agenda, task, &pass.pack, &pass.schedule);
@@ -179,7 +235,7 @@ static rf_status work(rf_run_job *job) {
     return status;
 }
 
-static rf_status write_logits(const rf_run_job *job) {
+static rf_status write_tensors(const rf_run_job *job, rf_provenance origin) {
     const rf_result *result = job->result;
     rf_stored_tensor *tensors = NULL;
     rf_label *names = NULL;
@@ -196,7 +252,6 @@ static rf_status write_logits(const rf_run_job *job) {
         tensors[count] = (rf_stored_tensor){names[count].text, RF_F32, 1, {request->tokens - 1}, request->logprobs};
         count++;
     }
-    const rf_provenance origin = rf_request_provenance(job, 0);
     const char *const metadata[] = {"format",
                                     "ringfill-logits",
                                     "version",
@@ -208,6 +263,30 @@ static rf_status write_logits(const rf_run_job *job) {
     if (status == RF_OK) status = rf_safetensors_write(job->options->logits_out, tensors, count, metadata);
     free(tensors);
     free(names);
+    return status;
+}
+
+static rf_status add_word(rf_chars *list, const char *word, char after) {
+    RF_TRY(rf_chars_append(list, rf_view_of(word)));
+    return RF_PUSH(list, after);
+}
+
+/* Where the requests' methods differ, the metadata list each request's. */
+static rf_status write_logits(const rf_run_job *job) {
+    rf_chars attentions = {0}, hashes = {0};
+    rf_status status = RF_OK;
+    const int listed = job->methods.count > 1 ? job->prompts.count : 1;
+    for (int i = 0; i < listed && status == RF_OK; i++) {
+        const char after = i + 1 < listed ? ' ' : '\0';
+        status = add_word(&attentions, rf_request_method(job, i)->name.text, after);
+        if (status == RF_OK) status = add_word(&hashes, rf_request_method(job, i)->hash.text, after);
+    }
+    rf_provenance origin = rf_checkpoint_provenance(job->engine->model);
+    origin.attention = attentions.at;
+    origin.calibration_hash = hashes.at;
+    if (status == RF_OK) status = write_tensors(job, origin);
+    free(attentions.at);
+    free(hashes.at);
     return status;
 }
 
@@ -226,7 +305,7 @@ static rf_status prepare(rf_run_job *job) {
     RF_TRY(read_grouping(job));
     RF_TRY(read_inputs(job));
     RF_TRY(rf_agree(world, world->rank == 0 ? open_outputs(job) : RF_OK));
-    RF_TRY(open_method(job));
+    RF_TRY(open_methods(job));
     return rf_answers_prepare(job);
 }
 
@@ -247,7 +326,7 @@ static rf_status run(rf_run_job *job, rf_trace *trace) {
         free((void *)job->result->requests[i].logits);
         rf_result_replies(job->result)[i].logits = NULL;
     }
-    RF_TRY(rf_result_finish(engine, 0, job->account, &job->method, longest_prompt(job), job->result));
+    RF_TRY(rf_result_finish(engine, 0, job->account, job->methods.at, longest_prompt(job), job->result));
     RF_TRY(rf_trace_add(engine, trace, &job->timeline, "prefill"));
     return rf_trace_write(engine, trace);
 }
@@ -262,7 +341,7 @@ static void close_job(rf_run_job *job) {
     rf_timeline_free(&job->timeline);
     rf_agenda_free(&job->agenda);
     free(job->powers);
-    rf_method_close(job->engine, &job->method);
+    rf_setups_close(job->engine, &job->methods);
     rf_prompts_free(&job->prompts);
     rf_kv_close(&job->cache);
 }

@@ -162,7 +162,8 @@ static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *repli
     const rf_run_options *options = job->options;
     const rf_group group = pass->group;
     record(w, rf_task_schedule(&job->agenda, task, &pass->pack, &pass->schedule));
-    if (!w->halted) record(w, rf_pass_seat(job->engine, task, &job->method.sparsity, job->agenda.job.outputs, pass));
+    const rf_sparsity *sparsity = &rf_request_method(job, job->agenda.sequences[task->first].request)->sparsity;
+    if (!w->halted) record(w, rf_pass_seat(job->engine, task, sparsity, job->agenda.job.outputs, pass));
     if (!goes_ahead(w, &group)) return false;
     record(w, rf_saving_open(job, pass, w->saving));
     if (!goes_ahead(w, &group)) return false;

@@ -201,6 +201,19 @@ def test_sparsity_looks_up_a(model, samples, tmp_path):
     assert prefill(model, ids, tmp_path, *flags, "blasst")[0]["attention"] == "blasst:sparsity=0.5"
 
 
+def test_the_default_does_not_raise_lambda_on_a_far_shorter_prompt(model, samples, tmp_path):
+    file = calibrate(model, samples[:1], tmp_path)
+    a = load_file(file)["blasst.a"][:, 0, 0]
+    for tokens, halvings in [(701, 0), (700, 1), (340, 2)]:
+        step = np.flatnonzero(a[:51] <= a[50] / 2**halvings)[-1]
+        plain_run, named = (
+            prefill(model, text(tokens, 5), tmp_path, "--calibration", file, "--attention", spec)[0]
+            for spec in ("blasst", f"blasst:sparsity={step / 100}")
+        )
+        assert (plain_run["attention"], plain_run["tiles"]) == (named["attention"], named["tiles"])
+        assert (step < 50) == (halvings > 0)
+
+
 @pytest.mark.parametrize(
     ("spec", "cause"),
     [

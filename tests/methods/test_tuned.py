@@ -1,6 +1,7 @@
 """calibrate --max-loss, and --attention tuned."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,12 +49,28 @@ def test_the_sample_that_judges_fits_nothing(llama, samples, tight, tmp_path):
     np.testing.assert_equal(load_file(tight["path"]), load_file(tmp_path / "rest"))
 
 
-def test_the_stored_mix_does_the_work_that_it_promised(llama, prompt, tight, tmp_path):
+def test_the_stored_mix_does_the_work_that_it_promised(llama, samples, tight):
+    """On the sample that judged it, which here lacks only its two planted runs. Selectors count as methods.md says."""
+    layers = tight["tuned"]["layers"]
     with safe_open(tight["path"], "np") as file:
-        assert file.metadata()["tuned"].split() == tight["tuned"]["layers"]
-    result = prefill(llama, prompt(768), tmp_path, "--attention", "tuned", "--calibration", tight["path"])[0]
+        assert file.metadata()["tuned"].split() == layers
+    flags = ["--logprobs", "--attention", "tuned", "--calibration", tight["path"]]
+    result = report("run", "--model", llama, *samples[1], *flags)
     assert (result["attention"], result["calibration"]["hash"]) == ("tuned", tight["hash"])
-    assert result["tiles"]["kept"] < result["tiles"]["causal"]
+
+    tiles = result["tiles"]
+    selection = np.mean([{"xattn": 0.7 / 16, "fft": 0.01}.get(layer.split(":")[0], 0) for layer in layers])
+    work = (tiles["scored"] + tiles["kept"]) / 2 / tiles["causal"] + selection
+    assert work == pytest.approx(tight["tuned"]["attention_work"], abs=0.01) and work < 0.98
+
+
+def test_a_later_calibration_does_not_hide_the_mix(llama, samples, tight):
+    job = ["--model", llama, *samples[2]]
+    first = Path(report("calibrate", *job)["path"])
+    shutil.copy(tight["path"], first)
+    later = report("calibrate", *job)
+    assert report("run", *job, "--attention", "tuned")["calibration"]["hash"] == tight["hash"]
+    assert report("run", *job, "--attention", "bsfa")["calibration"]["hash"] == later["hash"] != tight["hash"]
 
 
 @pytest.fixture(scope="module")

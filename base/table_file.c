@@ -228,15 +228,24 @@ rf_status rf_table_read(const char *path, const char *encoding, rf_table *tables
 
 /* ---- Adding rows ---- */
 
-/* An empty or missing file is one whose header has no columns yet. */
+/* Puts the columns that the header lacks after its own. */
+static rf_status add_columns(table_file *file, const rf_table_format *format) {
+    for (const rf_column *column = format->columns; column->name; column++) {
+        int cell = 0;
+        while (cell < file->width && file->columns[cell] != column) cell++;
+        if (cell == RF_CSV_CELLS) return rf_refuse("%s has too many columns.", file->csv.name);
+        if (cell == file->width) file->columns[file->width++] = column;
+    }
+    return RF_OK;
+}
+
+/* Leaves the file with all the format's columns. An empty or missing one has no header yet. */
 static rf_status read_earlier(table_file *file, const rf_table_format *format, const char *path, int *rows) {
     struct stat facts;
-    *file = (table_file){.csv.separator = ','};
-    *rows = 0;
-    if (stat(path, &facts) != 0 || facts.st_size == 0) return RF_OK;
-
     rf_table earlier = {.format = format};
-    const rf_status status = read_file(file, path, NULL, &earlier, 1);
+    *file = (table_file){.csv.separator = ','};
+    rf_status status = stat(path, &facts) == 0 && facts.st_size > 0 ? read_file(file, path, NULL, &earlier, 1) : RF_OK;
+    if (status == RF_OK) status = add_columns(file, format);
     *rows = earlier.count;
     file->table = NULL;
     rf_table_free(&earlier);
@@ -244,25 +253,11 @@ static rf_status read_earlier(table_file *file, const rf_table_format *format, c
     return status;
 }
 
-/* Puts the columns that the header lacks after its own. */
-static rf_status add_columns(table_file *file, const rf_table_format *format) {
-    for (const rf_column *column = format->columns; column->name; column++) {
-        int cell = 0;
-        while (cell < file->width && file->columns[cell] != column) cell++;
-        if (cell == RF_CSV_CELLS) return rf_refuse("%s has too many columns to take more.", file->csv.name);
-        if (cell == file->width) file->columns[file->width++] = column;
-    }
-    return RF_OK;
-}
-
 rf_status rf_table_check_file(const rf_table_format *format, const char *path, int *rows) {
     table_file file;
     *rows = 0;
-    RF_TRY(rf_check_output(path));
-    rf_status status = read_earlier(&file, format, path, rows);
-    const int width = file.width;
-    if (status == RF_OK) status = add_columns(&file, format);
-    if (status == RF_OK && file.width > width) status = rf_check_writable(path);
+    RF_TRY(rf_check_writable(path));
+    const rf_status status = read_earlier(&file, format, path, rows);
     close_file(&file);
     return status;
 }
@@ -299,7 +294,12 @@ static void put_rows(FILE *stream, const table_file *file, const rf_table *table
 }
 
 /* The file's own text, with the new names in its last header, and empty cells for them in the rows below. */
-static void put_widened(FILE *stream, table_file *file) {
+static void put_earlier(FILE *stream, table_file *file) {
+    if (!file->header) {
+        put_names(stream, file, 0);
+        end_line(stream, file);
+        return;
+    }
     rf_csv *csv = &file->csv;
     fwrite(file->text, 1, (size_t)(file->header - file->text), stream);
     csv->next = file->header;
@@ -315,59 +315,45 @@ static void put_widened(FILE *stream, table_file *file) {
 
 static rf_status cannot_write(const char *path) { return rf_fail("cannot write %s: %s.", path, strerror(errno)); }
 
-static rf_status write_again(int descriptor, const char *path, table_file *file, const rf_table *table, int first) {
+static bool is_unchanged(const char *path, const struct stat *before) {
+    struct stat now;
+    return stat(path, &now) == 0 && now.st_ino == before->st_ino && now.st_size == before->st_size;
+}
+
+/* The whole file is written again, since a job that is killed while it appends leaves half a row. Where locks do not
+ * reach from host to host, another job may have got in first: then nothing is written, and *done stays false. */
+static rf_status write_again(int descriptor, const struct stat *before, const char *path, const rf_table *table,
+                             int first, bool *done) {
     char start[3] = "";
     if (pread(descriptor, start, sizeof start, 0) < 0) return cannot_write(path);
-    rf_draft draft;
-    RF_TRY(rf_draft_open(&draft, path));
-    fwrite(start, 1, rf_byte_order_mark(start, sizeof start), draft.stream); /* by which Excel knows UTF-8 */
-    put_widened(draft.stream, file);
-    put_rows(draft.stream, file, table, first);
-    return rf_draft_commit(&draft);
-}
-
-/* In one write, so that a job that is killed leaves no half row. */
-static rf_status write_at_end(int descriptor, const char *path, table_file *file, const rf_table *table, int first) {
-    char *text = NULL;
-    size_t bytes = 0;
-    FILE *stream = open_memstream(&text, &bytes);
-    if (!stream) return cannot_write(path);
-    if (!file->header) {
-        put_names(stream, file, 0);
-        end_line(stream, file);
+    table_file file;
+    rf_draft draft = {0};
+    rf_status status = read_earlier(&file, table->format, path, &(int){0});
+    if (status == RF_OK) status = rf_draft_open(&draft, path);
+    if (status == RF_OK) {
+        fwrite(start, 1, rf_byte_order_mark(start, sizeof start), draft.stream); /* by which Excel knows UTF-8 */
+        put_earlier(draft.stream, &file);
+        put_rows(draft.stream, &file, table, first);
+        if (fflush(draft.stream) != 0 || fsync(fileno(draft.stream)) != 0) status = cannot_write(path);
     }
-    put_rows(stream, file, table, first);
-    rf_status status = fclose(stream) == 0 ? rf_append_lines(descriptor, path, text, bytes) : cannot_write(path);
-    if (status == RF_OK && fsync(descriptor) != 0) status = cannot_write(path);
-    if (status == RF_OK && !file->header) rf_sync_folder_of(path);
-    free(text);
+    *done = status == RF_OK && is_unchanged(path, before);
+    if (*done) status = rf_draft_commit(&draft);
+    rf_draft_discard(&draft);
+    close_file(&file);
     return status;
-}
-
-/* Locked where the file system has locks. A job that held the lock before may have replaced the file. */
-static int open_locked(const char *path) {
-    for (;;) {
-        const int descriptor = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-        if (descriptor < 0 || flock(descriptor, LOCK_EX) != 0) return descriptor;
-        struct stat held, named;
-        if (fstat(descriptor, &held) != 0 || (stat(path, &named) == 0 && held.st_ino == named.st_ino))
-            return descriptor;
-        close(descriptor);
-    }
 }
 
 rf_status rf_table_append(const rf_table *table, int first, const char *path) {
-    const int descriptor = open_locked(path);
-    if (descriptor < 0) return cannot_write(path);
-    table_file file;
-    rf_status status = read_earlier(&file, table->format, path, &(int){0});
-    const int width = file.width;
-    if (status == RF_OK) status = add_columns(&file, table->format);
-    if (status == RF_OK && file.header && file.width > width)
-        status = write_again(descriptor, path, &file, table, first);
-    else if (status == RF_OK)
-        status = write_at_end(descriptor, path, &file, table, first);
-    close_file(&file);
-    if (close(descriptor) != 0 && status == RF_OK) return cannot_write(path);
-    return status;
+    for (bool done = false; !done;) {
+        const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+        if (descriptor < 0) return cannot_write(path);
+        flock(descriptor, LOCK_EX); /* where the file system has locks. The last holder may have replaced the file */
+        struct stat before = {0};
+        rf_status status = fstat(descriptor, &before) == 0 || errno == ESTALE ? RF_OK : cannot_write(path);
+        if (status == RF_OK && is_unchanged(path, &before))
+            status = write_again(descriptor, &before, path, table, first, &done);
+        close(descriptor);
+        RF_TRY(status);
+    }
+    return RF_OK;
 }

@@ -27,7 +27,7 @@ static int first_line(const char *text, int most) {
     const int whole = (int)strcspn(text, "\n");
     if (whole <= most) return whole;
     for (size_t i = 0; i < sizeof breaks / sizeof *breaks; i++)
-        for (int at = most - 1; at >= most / 3; at--)
+        for (int at = most - 1; at >= most / 6; at--)
             if (strncmp(text + at, breaks[i], strlen(breaks[i])) == 0) return text[at] == ' ' ? at : at + 1;
     const int length = rf_start_within(text, most);
     return length > 0 ? length : most;

@@ -112,7 +112,7 @@ static void make_panel(rf_chart *chart, int first, int end) {
     *panel = (rf_chart_panel){chart->points + first, chart->points + end, chart->by_x + first, chart->ticks + first, 0};
     const int count = end - first;
     for (int i = 0; i < count; i++) panel->by_x[i] = panel->first + i;
-    qsort((void *)panel->by_x, (size_t)count, sizeof *panel->by_x, by_x);
+    qsort((void *)panel->by_x, (size_t)count, sizeof(const rf_chart_point *), by_x);
 
     for (int start = 0, stop = 0; start < count; start = stop) {
         while (stop < count && panel->by_x[stop]->x == panel->by_x[start]->x) stop++;

@@ -186,6 +186,7 @@ static void plot_needles(FILE *script, const void *needles, int panel) {
 
 rf_figure rf_needles_figure(const rf_eval_chart *needles) {
     rf_figure figure = figure_of(needles, "needles");
+    figure.is_matrix = true;
     figure.plot_height = 1.5;
     figure.frame = frame_needles;
     figure.tick = length_tick;

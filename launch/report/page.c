@@ -103,12 +103,13 @@ static double width_for_ticks(const rf_figure *figure, int panel, const rf_frame
 static void choose_columns(page *p) {
     const rf_figure *figure = p->figure;
     double widest = FULL_PAGE / (figure->most_columns + 0.01);
-    for (int i = 0; i < figure->panels; i++) {
+    for (int i = 0; i < figure->panels && !figure->is_matrix; i++) {
         const rf_frame frame = figure->frame(figure->subject, i);
         widest = fmax(widest, LEFT + fmax(frame.least_width, width_for_ticks(figure, i, &frame)) + RIGHT);
     }
     const int64_t rows = rf_ceil_div(figure->panels, rf_max((int64_t)(FULL_PAGE / widest), 1));
-    p->columns = (int)rf_ceil_div(figure->panels, rows);
+    p->columns =
+        (int)(figure->is_matrix ? rf_min(figure->panels, figure->most_columns) : rf_ceil_div(figure->panels, rows));
     p->width = p->columns > 1 ? FULL_PAGE : fmax(COLUMN, fmax(widest, text_width(figure->heading.text)));
     p->width = fmin(p->width, FULL_PAGE);
     p->plot_width = p->width / p->columns - LEFT - RIGHT;
@@ -271,7 +272,7 @@ static void put_ticks(const page *p, int panel, const rf_frame *frame) {
         const rf_tick tick = p->figure->tick(p->figure->subject, panel, i);
         const double half = text_width(tick.label.text) / 2;
         if (tick.x * scale - half < taken) continue;
-        taken = tick.x * scale + half + 0.9 * GAP;
+        taken = tick.x * scale + half + GAP / 4;
         if (i > 0) fputs(", ", p->script);
         put_tick_label(p->script, &tick.label);
         fprintf(p->script, " %g", tick.x);

@@ -50,6 +50,7 @@ typedef struct {
     const rf_key_entry *more;
 
     int panels, most_columns;
+    bool is_matrix;     /* its columns mean something, so it has that many however narrow they are */
     double plot_height; /* of a panel's axes; 0 for a square */
     rf_frame (*frame)(const void *subject, int panel);
     rf_tick (*tick)(const void *subject, int panel, int index);

@@ -19,6 +19,7 @@ fuzz_target *find_target(const char *name) {
         {"spec", fuzz_spec},
         {"batch", fuzz_batch},
         {"ids", fuzz_ids},
+        {"log", fuzz_log},
         {"table", fuzz_table},
     };
     for (size_t i = 0; name && i < RF_COUNT(targets); i++)

@@ -10,7 +10,7 @@ typedef rf_status fuzz_target(rf_view input);
 
 fuzz_target fuzz_safetensors, fuzz_config, fuzz_checkpoint, fuzz_calibration, fuzz_kv; /* model_files.c */
 fuzz_target fuzz_tokenizer, fuzz_text, fuzz_chat;                                      /* tokenizers.c */
-fuzz_target fuzz_spec, fuzz_batch, fuzz_ids;                                           /* requests.c */
+fuzz_target fuzz_spec, fuzz_batch, fuzz_ids, fuzz_log;                                 /* requests.c */
 fuzz_target fuzz_table;                                                                /* tables.c */
 
 /* By its name without "fuzz_", or NULL. */

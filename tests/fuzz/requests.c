@@ -1,4 +1,5 @@
-/* What a job is asked to do: attention specs, batch files and ids files. */
+/* What a job is asked to do, and has done: attention specs, batch files, ids files and logs. */
+#include "base/log.h"
 #include "launch/prompt.h"
 #include "model/attention/sparsity.h"
 #include "tests/fuzz/fuzz.h"
@@ -45,4 +46,25 @@ rf_status fuzz_batch(rf_view input) {
 rf_status fuzz_ids(rf_view input) {
     put_file("ids.txt", input);
     return read_requests((rf_input){.ids_file = "ids.txt"}, input.bytes % 2 ? "fit" : NULL);
+}
+
+static rf_status count_line(void *lines, int number, json_t *object) {
+    MUST(number > *(int *)lines && json_is_object(object));
+    ++*(int *)lines;
+    return RF_OK;
+}
+
+/* What is accepted can be added to and read again. */
+rf_status fuzz_log(rf_view input) {
+    static const rf_log_format format = {.first_key = "id", .noun = "a result", .flag = "--results-out"};
+    rf_log log = {0};
+    int before = 0, after = 0;
+    put_file("log", input);
+    const rf_status status = rf_log_open(&log, &format, "log", count_line, &before);
+    if (status == RF_OK) MUST(rf_log_add(&log, json_pack("{si}", "id", 1)) == RF_OK);
+    rf_log_close(&log);
+    RF_TRY(status);
+    MUST(rf_log_open(&log, &format, "log", count_line, &after) == RF_OK && after == before + 1);
+    rf_log_close(&log);
+    return RF_OK;
 }

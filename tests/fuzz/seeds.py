@@ -105,6 +105,7 @@ def seeds() -> dict[str, list[bytes]]:
         {"id": "c", "question": "<|im_end|>", "chat": True},
     ]
     templates = sorted({template for _, template in CHATS.values()})
+    results = (Path(__file__).parents[1] / "launch/results-version-1.jsonl").read_bytes()
     plain = CHATS["qwen2"][1]
     return {
         "safetensors": [lines(header(tensors, format="pt"), b"data")],
@@ -117,6 +118,7 @@ def seeds() -> dict[str, list[bytes]]:
         "chat": [lines(template) for template in templates],
         "spec": [lines(spec) for spec in SPECS],
         "batch": [lines(*requests), *map(lines, requests)],
+        "log": [results, results[:-9]],
         "table": tables(),
         "ids": [b"[1, 2, 3]", b"[[7]]", b"\xef\xbb\xbf1 2\r\n3\n"],
     }

@@ -17,6 +17,7 @@ TARGETS = [
     "config",
     "ids",
     "kv",
+    "log",
     "safetensors",
     "spec",
     "table",

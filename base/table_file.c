@@ -344,7 +344,9 @@ static rf_status write_again(int descriptor, const struct stat *before, const ch
 }
 
 rf_status rf_table_append(const rf_table *table, int first, const char *path) {
-    for (bool done = false; !done;) {
+    enum { MOST_TRIES = 10000 };
+    bool done = false;
+    for (int tries = 0; tries < MOST_TRIES && !done; tries++) {
         const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
         if (descriptor < 0) return cannot_write(path);
         flock(descriptor, LOCK_EX); /* where the file system has locks. The last holder may have replaced the file */
@@ -355,5 +357,5 @@ rf_status rf_table_append(const rf_table *table, int first, const char *path) {
         close(descriptor);
         RF_TRY(status);
     }
-    return RF_OK;
+    return done ? RF_OK : rf_fail("cannot write %s: something else keeps changing it.", path);
 }

@@ -23,7 +23,7 @@ void rf_caption_list(rf_caption *caption, const char *item) {
 
 /* Best after an item of a list, then after a word, then after a part of a spec or a path. */
 static int first_line(const char *text, int most) {
-    static const char *const breaks[] = {", ", "+ ", " ", "+", ",", "/"};
+    static const char *const breaks[] = {"; ", ", ", "+ ", " ", "+", ",", "/"};
     const int whole = (int)strcspn(text, "\n");
     if (whole <= most) return whole;
     for (size_t i = 0; i < sizeof breaks / sizeof *breaks; i++)

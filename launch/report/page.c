@@ -102,7 +102,7 @@ static double width_for_ticks(const rf_figure *figure, int panel, const rf_frame
 
 static void choose_columns(page *p) {
     const rf_figure *figure = p->figure;
-    double widest = FULL_PAGE / (figure->most_columns + 0.01);
+    double widest = fmin(FULL_PAGE / (figure->most_columns + 0.01), COLUMN);
     for (int i = 0; i < figure->panels && !figure->is_matrix; i++) {
         const rf_frame frame = figure->frame(figure->subject, i);
         widest = fmax(widest, LEFT + fmax(frame.least_width, width_for_ticks(figure, i, &frame)) + RIGHT);

@@ -107,7 +107,12 @@ rf_status fuzz_calibration(rf_view input) {
     const rf_status status = rf_calibration_load("calibration", &model, &calibration);
     if (status == RF_OK) {
         rf_calibration_hash(&calibration);
-        MUST(rf_calibration_level(&calibration, "calibration", 0, &level) == RF_OK && level < calibration.levels);
+        MUST(rf_calibration_level(&calibration, "calibration", calibration.keep[0], &level) == RF_OK && level == 0);
+        static rf_sparsity sparsity;
+        MUST(rf_sparsity_parse("bsfa", &sparsity) == RF_OK);
+        MUST(rf_calibration_settle(&calibration, "calibration", 300, &sparsity) == RF_OK);
+        static const int32_t ids[300];
+        MUST(!(rf_calibration_overlap(&calibration, ids, RF_COUNT(ids)) > 1));
     }
     rf_calibration_free(&calibration);
     return status;

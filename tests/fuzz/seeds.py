@@ -63,6 +63,7 @@ def checkpoint() -> bytes:
 def calibration() -> bytes:
     tensors = {"keep": ("I32", [2]), "thresholds": ("F32", [2, 2, 2, 3])}
     notes = {"format": "ringfill-calibration", "version": "1", "q_block": "128", "k_block": "64"}
+    notes["texts"] = "0123456789abcdef" + "f" * 16
     return lines(
         header(tensors, **notes, length="300", samples="1", model_fingerprint="0" * 16), struct.pack("2i", 2, 4)
     )

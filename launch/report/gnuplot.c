@@ -26,7 +26,7 @@ rf_status rf_gnuplot_begin(FILE *script, rf_format format, double width, double 
     fprintf(script, " noenhanced font 'Helvetica,8' background 'white'\nmark = %g\n",
             format == RF_SVG   ? 0.65
             : format == RF_PNG ? 2.2
-                               : 0.45);
+                               : 0.55);
     return RF_OK;
 }
 

@@ -15,7 +15,7 @@ folder=$(realpath -m "${1:-$build/bundle}")
     die "$folder exists and is not a bundle. Name a new folder."
 find_nvcc >/dev/null || die "there is no nvcc, so there is no GPU code to pack. Load CUDA."
 programs=(bin/ringfill bin/ringfill-emulated tests/bin/test_{cuda_kernels,emulated_kernels,flash,emulated_flash})
-"$builder" "${programs[@]##*/}"
+"$builder" "${programs[@]##*/}" ringfill_attention
 have ompi_info || die "there is no ompi_info on PATH. Only Open MPI can be packed."
 
 mkdir -p "$(dirname "$folder")"
@@ -69,7 +69,9 @@ find "$draft/lib" -maxdepth 1 -type f -size +8M -exec gzip {} +
 
 pack . "$root/tests/gpu/enter.sh"
 pack launch "$root/launch/local_mpi.sh"
-pack tests/gpu "$root"/tests/gpu/{check.sh,{check,prefill,steps,target,timings}.py}
+pack launch/python/ringfill "$root"/launch/python/ringfill/*.py
+pack programs/lib "$build/lib/libringfill_attention.so"
+pack tests/gpu "$root"/tests/gpu/{check.sh,{answers,check,package,prefill,steps,target,timings}.py}
 pack tests/peers "$root/tests/peers/attention.py"
 
 mib=$(du --summarize --apparent-size --block-size=1M "$draft" | cut -f1)

@@ -1,6 +1,8 @@
 """Checks and times ringfill on this host's GPUs, and ends on one table. Start it through check.sh."""
 
 import argparse
+import importlib.util
+import json
 import os
 import re
 import shutil
@@ -10,9 +12,10 @@ import textwrap
 from functools import partial
 from pathlib import Path
 
+from gpu.answers import Answers
 from gpu.prefill import Comparison
 from gpu.steps import Command, Failed, Shell, Skipped, Step, Stopped, run_steps, table
-from gpu.target import Target, emulator, real_gpus
+from gpu.target import BUILD, ROOT, Target, emulator, real_gpus
 from gpu.timings import time_model, time_peers, time_sparse
 
 DTYPES = ["bf16", "fp16"]
@@ -30,7 +33,45 @@ def kernel_suite(target: Target, kernel: str, dtype: str, shell: Shell) -> str:
 
 def drop_in(target: Target, shell: Shell) -> str:
     program = target.suite.with_name("test_emulated_flash" if target.emulated else "test_flash")
-    return count_tests([program, "bf16"], shell)
+    counts = count_tests([program, "bf16"], shell)
+    refuse_fallback(shell)
+    return counts
+
+
+def default_kernel(target: Target, folder: Path, shell: Shell) -> str:
+    """A job that falls back to mma is right, and slow: no other step would fail for it."""
+    (folder / "few-ids").write_text("[1, 2, 3]")
+    job: Command = ["run", "--model", "random:tiny", "--ids-file", folder / "few-ids", "--json"]
+    kernel = json.loads(shell.run(target.command(job)))["kernel"]
+    if kernel != target.kernels[-1]:
+        notes = re.findall(r"^ringfill: .*", shell.printed, re.MULTILINE)
+        raise Failed("\n".join([f"the job chose {kernel}, not {target.kernels[-1]}", *notes]))
+    return str(kernel)
+
+
+def python_package(target: Target, part: str, shell: Shell) -> str:
+    if not importlib.util.find_spec(part):
+        raise Skipped(f"python3 has no {part}")
+    # PyTorch cannot use the emulator, so the script is rehearsed on the CPU path.
+    devices = ["cpu"] if target.emulated else [f"cuda:{gpu}" for gpu in range(min(target.gpus, 2))]
+    path = os.pathsep.join([str(ROOT / "launch/python"), os.environ.get("PYTHONPATH", "")])
+    settings = [f"PYTHONPATH={path}", f"RINGFILL_ATTENTION_LIBRARY={BUILD}/lib/libringfill_attention.so"]
+    try:
+        found = shell.run(["env", *settings, sys.executable, "-B", "-m", "gpu.package", part, *devices]).strip()
+    except Stopped:
+        if lack := re.search(r"^skipped: (.*)", shell.printed, re.MULTILINE):
+            raise Skipped(lack[1]) from None
+        raise
+    refuse_fallback(shell)
+    if target.emulated:
+        raise Skipped("it passed on the CPU, but PyTorch cannot use the emulator")
+    return found
+
+
+def refuse_fallback(shell: Shell) -> None:
+    """The drop-in has no report, and says on standard error that it has given up hopper."""
+    if note := re.search(r"^ringfill: .*\bmma\b.*", shell.printed, re.MULTILINE):
+        raise Failed(note[0])
 
 
 def count_tests(command: Command, shell: Shell) -> str:
@@ -74,7 +115,7 @@ def one_rank(target: Target, comparison: Comparison, kernel: str, dtype: str, sh
 
 def two_ranks(target: Target, comparison: Comparison, transport: str, shell: Shell) -> str:
     def launch(arguments: Command) -> Command:
-        return target.command([*arguments, "--dtype", "fp16", "--transport", transport], ranks=2)
+        return target.command([*arguments, "--kernel", "mma", "--dtype", "fp16", "--transport", transport], ranks=2)
 
     if transport == "nccl" and target.gpus < 2:
         raise Skipped("it needs two GPUs")
@@ -99,6 +140,7 @@ def nccl_on_one_gpu(target: Target, comparison: Comparison, shell: Shell) -> str
 def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]:
     """A kernel's steps stay together, the plainer kernel's first: one that leaves the GPU unusable spoils the least."""
     comparison = Comparison(target.model, target.tokens, folder)
+    answers, default = Answers(target, folder), target.kernels[-1]
 
     def steps_of(kernel: str) -> list[Step]:
         return [
@@ -106,7 +148,6 @@ def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]
             *(Step(f"{kernel}: prefill, {d}", 12, partial(one_rank, target, comparison, kernel, d)) for d in DTYPES),
             Step(f"{kernel}: time sparse", 20, partial(time_sparse, target, kernel)),
             Step(f"{kernel}: time peers", 25, partial(time_peers, target, kernel)),
-            Step(f"{kernel}: time model", 40, partial(time_model, target, kernel, folder)),
             *(
                 Step(f"{kernel}: {tool}", weight, partial(sanitize, target, kernel, tool))
                 for tool, weight in {"memcheck": 20, "racecheck": 10, "synccheck": 5}.items()
@@ -116,11 +157,20 @@ def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]
     steps = [
         Step("doctor", 10, partial(doctor, target, 1)),
         *steps_of("mma"),
-        Step("drop-in", 8, partial(drop_in, target)),
         Step("two ranks: doctor", 8, partial(doctor, target, 2)),
         Step("two ranks: prefill, mpi", 15, partial(two_ranks, target, comparison, "mpi")),
         Step("two ranks: prefill, nccl", 15, partial(two_ranks, target, comparison, "nccl")),
         *(step for kernel in target.kernels[1:] for step in steps_of(kernel)),
+        Step("default kernel", 3, partial(default_kernel, target, folder)),
+        Step("time model", 30, partial(time_model, target, default, folder)),
+        *(
+            Step(f"{place}: {check.__name__}", 8, partial(check, ranks))
+            for ranks, place in {1: "one rank", 2: "two ranks"}.items()
+            for check in (answers.generate, answers.batch, answers.cache)
+        ),
+        Step("drop-in", 8, partial(drop_in, target)),
+        Step("python: torch", 15, partial(python_package, target, "torch")),
+        Step("python: transformers", 35, partial(python_package, target, "transformers")),
     ]
     if target.gpus == 1 or target.emulated:
         steps.append(Step("two ranks: prefill, nccl, one GPU", 15, partial(nccl_on_one_gpu, target, comparison)))

@@ -15,6 +15,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 mkdir -p "$stage"/{bin,tests/bin,lib}
 for packed in "$bundle"/lib/*.gz; do gzip -dc "$packed" >"$stage/lib/$(basename "$packed" .gz)"; done
+ln -s "$bundle"/programs/lib/* "$stage/lib" # for the Python package
 libraries=$stage/lib:$bundle/lib
 
 # Prints what the host's loader cannot find for the bundle: libraries, and versions of their symbols.

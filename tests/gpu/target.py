@@ -18,12 +18,13 @@ RINGFILL = BUILD / "bin/ringfill"
 class Target:
     title: str
     gpus: int
-    kernels: list[str]
+    kernels: list[str]  # the last is the default
     has_goals: bool  # the goals for speed are set for an H100
     emulated: bool = False
     program: Path = RINGFILL
     suite: Path = BUILD / "tests/bin/test_cuda_kernels"
     model: str = "random:smollm2-135m"
+    layers: int = 30
     tokens: int = 1500  # several query blocks and a ragged end
     large_model: str = "random:llama-3.1-8b"
     large_tokens: int = 131072
@@ -60,6 +61,7 @@ def emulator() -> Target:
         program=BUILD / "bin/ringfill-emulated",
         suite=BUILD / "tests/bin/test_emulated_kernels",
         model="random:tiny",
+        layers=2,
         tokens=700,
         large_model="random:tiny",
         large_tokens=256,

@@ -1,21 +1,29 @@
 """The GPU check reports what happened: it can fail, it ends on time, and its rehearsal passes."""
 
 import io
+import json
 import math
 import os
 import re
 import shutil
 import subprocess
+import sys
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from gpu.prefill import Prefill
+from gpu.answers import Answers, seeded_ids
+from gpu.check import default_kernel
+from gpu.prefill import Prefill, on_cpu
 from gpu.steps import Skipped, Step, allowance, run_steps, table
 from gpu.target import Target, real_gpus
 from gpu.timings import dense_figures, judge, sparse_figures
 from harness import BUILD, EMULATED, ROOT
+from peers.attention import flash3_peer, warm_up_and_check
 
 
 def running(script):
@@ -76,36 +84,89 @@ def verdict(figures, has_goals=True):
 
 
 def test_a_goal_must_be_met_at_every_length():
-    speedups = {16384: {"dense": 1, "gate": 1.5, "list": 6.9}, 131072: {"dense": 1, "gate": 1.45, "list": 8}}
+    cases = [("dense", 1), ("gate", 0.46), ("gate", 0.25), ("list", 0.1)]
+    speedups = {16384: [1, 1.2, 1.5, 7.9], 131072: [1, 1.3, 1.45, 9]}
     results = [
-        {"length": length, "mode": mode, "speedup": speedup, "tflops": 300 * speedup}
-        for length, cases in speedups.items()
-        for mode, speedup in cases.items()
+        {"length": length, "mode": mode, "share": share, "speedup": speedup, "tflops": 300 * speedup}
+        for length, values in speedups.items()
+        for (mode, share), speedup in zip(cases, values, strict=True)
     ]
-    assert verdict(sparse_figures({"results": results})) == (
+    assert verdict(sparse_figures({"results": results}, "hopper")) == (
         "missed",
         [
             "dense TFLOP/s: 16K 300, 128K 300",
+            "BSFA, 46% kept: 16K 1.20x, 128K 1.30x  (goal 1.2x: met)",
             "BSFA, a quarter kept: 16K 1.50x, 128K 1.45x  (goal 1.45x: met)",
-            "a list of a tenth: 16K 6.90x, 128K 8.00x  (goal 7x: MISSED)",
+            "a list of a tenth: 16K 7.90x, 128K 9.00x  (goal 8x: MISSED)",
         ],
     )
-    assert verdict(sparse_figures({"results": results}), has_goals=False)[0] == "pass"
+    assert verdict(sparse_figures({"results": results}, "hopper"), has_goals=False)[0] == "pass"
 
 
 @pytest.mark.parametrize(
-    ("kernel", "cudnn", "result"),
+    ("kernel", "cudnn", "flash3", "tflops", "result"),
     [
-        ("mma", {"ratio": 0.6}, "pass"),
-        ("mma", {"unavailable": "no kernel"}, "pass"),
-        ("hopper", {"ratio": 1.01}, "pass"),
-        ("hopper", {"ratio": 0.99}, "missed"),
-        ("hopper", {"unavailable": "no kernel"}, "missed"),
+        ("mma", 0.6, 0.5, 360, "pass"),
+        ("mma", None, None, 360, "pass"),
+        ("hopper", 1.2, 1.01, 600, "pass"),
+        ("hopper", 1.2, 0.99, 700, "missed"),
+        ("hopper", 0.99, 1.2, 700, "missed"),
+        ("hopper", None, 1.2, 700, "missed"),
+        ("hopper", 1.2, None, 680, "pass"),
+        ("hopper", 1.2, None, 679, "missed"),
     ],
 )
-def test_each_kernel_is_held_to_its_own_peer(kernel, cudnn, result):
-    report = {"torch": "2", "results": [{"length": 16384, "peers": {"flash": {"ratio": 1.1}, "cudnn": cudnn}}]}
+def test_each_kernel_is_held_to_its_fastest_peer(kernel, cudnn, flash3, tflops, result):
+    ratios = {"flash": 1.1, "cudnn": cudnn, "flash3": flash3}
+    peers = {name: {"ratio": ratio} if ratio else {"unavailable": "no kernel"} for name, ratio in ratios.items()}
+    report = {"torch": "2", "results": [{"length": 16384, "tflops": tflops, "peers": peers}]}
     assert verdict(dense_figures(report, kernel))[0] == result
+
+
+@pytest.mark.parametrize("returns_lse", [False, True])
+def test_flash_attention_3_gets_its_own_layout_and_may_be_absent(monkeypatch, returns_lse):
+    def flash_attn_func(q, k, v, causal):
+        tensors = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal, enable_gqa=True)
+        return (out.transpose(1, 2), None) if returns_lse else out.transpose(1, 2)
+
+    tensors = [torch.randn(1, heads, 200, 64) for heads in (4, 2, 2)]
+    for module in (SimpleNamespace(flash_attn_func=flash_attn_func), None):
+        monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
+        peer = flash3_peer(*tensors)
+        warm_up_and_check(peer, *tensors)
+        assert bool(peer.unavailable) == (module is None)
+
+
+def outcome(action):
+    (row,) = run_steps([Step("", 1, action)], io.StringIO(), 120)
+    return row.result, row.detail
+
+
+def test_a_fall_back_from_the_default_kernel_fails(tmp_path):
+    (tmp_path / "ringfill").write_text("""#!/bin/sh\necho 'ringfill: hopper is wrong' >&2; echo '{"kernel": "mma"}'""")
+    (tmp_path / "ringfill").chmod(0o755)
+    h100, a6000 = (Target("", 1, k, True, program=tmp_path / "ringfill") for k in (["mma", "hopper"], ["mma"]))
+    assert outcome(partial(default_kernel, a6000, tmp_path)) == ("pass", "mma")
+    failure = "the job chose mma, not hopper\nringfill: hopper is wrong"
+    assert outcome(partial(default_kernel, h100, tmp_path)) == ("FAIL", failure)
+
+
+@pytest.mark.parametrize("check", ["generate", "batch", "cache"])
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_answers_from_wrong_keys_fail(tmp_path, check, spoiled):
+    """The CPU stands in for the GPU. The fault changes one block of the document, and leaves its end as it was."""
+
+    class StandIn(Answers):
+        def run(self, shell, ranks, *flags):
+            for path in {tmp_path / "batch", tmp_path / "document"} & set(flags) if spoiled else []:
+                block = self.document[128:256]
+                path.write_text(path.read_text().replace(str(block)[1:-1], str(seeded_ids(128, 99))[1:-1]))
+            return json.loads(shell.run(on_cpu(["run", *self.model, *flags, "--json"])))
+
+    answers = StandIn(Target("", 1, [], False, model="random:tiny", layers=2), tmp_path)
+    result, detail = outcome(partial(getattr(answers, check), 1))
+    assert result == ("FAIL" if spoiled else "pass") and "(bound" in detail
 
 
 @pytest.mark.parametrize(
@@ -141,11 +202,13 @@ def test_the_bundle_is_under_50_mib(bundle):
 
 
 def test_the_bundle_passes_the_rehearsal(bundle, tmp_path):
-    only = "^doctor|mma: (prefill, fp16|time sparse|time model|synccheck)|prefill, mpi"
+    only = "^doctor|mma: (prefill, fp16|time sparse|synccheck)|time model|prefill, mpi|default|ranks: cache|torch"
     check = [bundle / "tests/gpu/check.sh", "--rehearse", "--only", only]
-    done = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for a python3 with PyTorch
+    done = subprocess.run(check, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.endswith("4 passed, 0 failed, 3 skipped\n")
+    assert done.stdout.endswith("6 passed, 0 failed, 4 skipped\n")
+    assert "it passed on the CPU" in done.stdout
     assert (tmp_path / "gpu-check/table.txt").read_text().startswith("EMULATED")
 
 

@@ -10,10 +10,15 @@ from typing import Any
 from gpu.steps import Command, Failed, Missed, Shell, Skipped
 from gpu.target import RINGFILL, ROOT, Target
 
-PEERS = {"flash": "FlashAttention-2", "cudnn": "cuDNN", "sdpa": "the CPU's SDPA"}
-RIVAL = {"mma": "flash", "hopper": "cudnn"}  # the peer that each kernel is to match
-SPARSE = {"gate": ("BSFA, a quarter kept", 1.45), "list": ("a list of a tenth", 7)}  # speed over dense attention's
-MODEL_SECONDS = {"hopper": 11}
+PEERS = {"flash": "PyTorch's FlashAttention-2", "cudnn": "cuDNN", "flash3": "FlashAttention-3", "sdpa": "SDPA on a CPU"}
+RIVALS = {"mma": ["flash"], "hopper": ["cudnn", "flash3"]}  # the peers that each kernel is to match
+FLASH3_TFLOPS = 680  # its published speed on an H100, which stands in where it does not run
+SPARSE = {  # the least speed over dense attention's, for each mode and share of the tiles
+    ("gate", 0.46): ("BSFA, 46% kept", 1.2),
+    ("gate", 0.25): ("BSFA, a quarter kept", 1.45),
+    ("list", 0.1): ("a list of a tenth", 8),
+}
+MODEL_SECONDS = 10
 
 
 @dataclass
@@ -41,33 +46,40 @@ def by_length(name: str, values: dict[int, float], unit: str, least: float | Non
 
 
 def dense_figures(report: dict[str, Any], kernel: str) -> list[Figure]:
-    """From the report of tests/peers/attention.py. A goal whose peer did not run is not met."""
-    results = report["results"]
-    figures = []
-    for peer in results[0]["peers"]:
-        name, least = f"over {PEERS[peer]} of PyTorch {report['torch']}", 1 if peer == RIVAL[kernel] else None
-        outcomes = {result["length"]: result["peers"][peer] for result in results}
-        if reasons := [outcome["unavailable"] for outcome in outcomes.values() if "unavailable" in outcome]:
-            figures.append(Figure(f"{name}: it did not run: {reasons[0][:80]}", "1x" if least else "", not least))
-        else:
+    """From the report of tests/peers/attention.py. A rival that did not run never makes a goal easier."""
+    results = {result["length"]: result for result in report["results"]}
+    figures = [Figure(f"PyTorch {report['torch']}")]
+    for peer in report["results"][0]["peers"]:
+        name, least = f"over {PEERS[peer]}", 1 if peer in RIVALS[kernel] else None
+        outcomes = {length: result["peers"][peer] for length, result in results.items()}
+        reasons = [outcome["unavailable"][:80] for outcome in outcomes.values() if "unavailable" in outcome]
+        if not reasons:
             figures.append(by_length(name, {length: outcomes[length]["ratio"] for length in outcomes}, "x", least))
+        elif least and peer == "flash3":
+            figures.append(Figure(f"{name}: it did not run: {reasons[0]}"))
+            speeds = {length: result["tflops"] for length, result in results.items()}
+            figures.append(by_length("in its place, TFLOP/s", speeds, "", FLASH3_TFLOPS))
+        else:
+            figures.append(Figure(f"{name}: it did not run: {reasons[0]}", "1x" if least else "", not least))
     return figures
 
 
-def sparse_figures(report: dict[str, Any]) -> list[Figure]:
-    """From the report of `ringfill bench attention`."""
+def sparse_figures(report: dict[str, Any], kernel: str) -> list[Figure]:
+    """From the report of `ringfill bench attention`. The goals are those of an H100's default kernel."""
 
-    def column(mode: str, key: str) -> dict[int, float]:
-        return {result["length"]: result[key] for result in report["results"] if result["mode"] == mode}
+    def column(case: tuple[str, float], key: str) -> dict[int, float]:
+        return {row["length"]: row[key] for row in report["results"] if (row["mode"], row["share"]) == case}
 
-    speedups = [by_length(name, column(mode, "speedup"), "x", least) for mode, (name, least) in SPARSE.items()]
-    return [by_length("dense TFLOP/s", column("dense", "tflops"), ""), *speedups]
+    figures = [by_length("dense TFLOP/s", column(("dense", 1), "tflops"), "")]
+    for case, (name, least) in SPARSE.items():
+        figures.append(by_length(name, column(case, "speedup"), "x", least if kernel == "hopper" else None))
+    return figures
 
 
 def time_sparse(target: Target, kernel: str, shell: Shell) -> str:
-    flags = [*target.sweep.split(), "--kernel", kernel, "--dtype", "bf16", "--kept", "0.25", "--listed", "0.1"]
+    flags = [*target.sweep.split(), "--kernel", kernel, "--dtype", "bf16", "--kept", "0.46,0.25", "--listed", "0.1"]
     report = json.loads(shell.run(target.command(["bench", "attention", *flags, "--json"])))
-    return judge(target, sparse_figures(report))
+    return judge(target, sparse_figures(report, kernel))
 
 
 def time_peers(target: Target, kernel: str, shell: Shell) -> str:
@@ -89,5 +101,4 @@ def time_model(target: Target, kernel: str, folder: Path, shell: Shell) -> str:
         raise Failed(f"it ran {report['tokens']:,} tokens with {report['kernel']}")
     seconds, peak = report["seconds"]["prefill"], report["per_rank"][0]["peak_bytes"] / 2**30
     text = f"{target.large_model}, {report['tokens']:,} tokens: {seconds:.2f} s, {peak:.1f} GiB"
-    most = MODEL_SECONDS.get(kernel)
-    return judge(target, [Figure(text, f"{most} s", seconds <= most) if most else Figure(text)])
+    return judge(target, [Figure(text, f"under {MODEL_SECONDS} s", seconds < MODEL_SECONDS)])

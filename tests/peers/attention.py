@@ -1,6 +1,8 @@
 #!/usr/bin/env python3
 """Time ringfill's attention beside PyTorch's on the same shapes. It needs only PyTorch.
 
+On a GPU, FlashAttention-3 is a peer too where its module flash_attn_interface is installed.
+
 Each round runs `ringfill bench attention` and then every peer. A ratio is the median, over the rounds, of the peer's
 time over ringfill's: above 1, ringfill is faster. Tile lists meet FlexAttention with the same block mask, and all
 other cases meet dense attention. Both sides' results are checked against float64.
@@ -9,6 +11,7 @@ FlexAttention needs a compiler. With conda-forge's PyTorch on the CPU it also ne
 """
 
 import argparse
+import importlib
 import json
 import math
 import os
@@ -88,6 +91,18 @@ def sdpa_peer(name: str, backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -
     return Peer(name, run, below | diagonal)
 
 
+def flash3_peer(q: Tensor, k: Tensor, v: Tensor) -> Peer:
+    tensors = [tensor.transpose(1, 2).contiguous() for tensor in (q, k, v)]  # its own layout
+
+    def run() -> Tensor:
+        result = importlib.import_module("flash_attn_interface").flash_attn_func(*tensors, causal=True)
+        out: Tensor = result[0] if isinstance(result, tuple) else result  # early releases add the log-sum-exp
+        return out.transpose(1, 2)
+
+    below, diagonal = listed_tiles(q.shape[2], q.shape[1], 1)
+    return Peer("flash3", run, below | diagonal)
+
+
 def flex_peer(share: float, q: Tensor, k: Tensor, v: Tensor) -> Peer:
     def counts_and_indices(tiles: Tensor) -> tuple[Tensor, Tensor]:
         marks = tiles[None].to(q.device, torch.int32)
@@ -112,7 +127,7 @@ def warm_up_and_check(peer: Peer, q: Tensor, k: Tensor, v: Tensor) -> None:
     """A peer that cannot run is reported as such. One that computes something else ends the comparison."""
     try:
         got = peer.run()[0, -1, -1].double()
-    except RuntimeError as error:
+    except (ImportError, RuntimeError) as error:
         peer.unavailable = str(error).strip().partition("\n")[0]
         return
     seen = peer.tiles[-1, -1].repeat_interleave(TILE_KEYS)[: k.shape[2]].to(q.device)
@@ -144,6 +159,8 @@ def make_peers(args: argparse.Namespace, report: Json) -> list[Peer]:
     )
     torch.compiler.reset()  # or a sweep would reach the limit on recompiling
     peers = [sdpa_peer(name, backend, q, k, v) for name, backend in DENSE_PEERS[args.device].items()]
+    if args.device == "cuda":
+        peers.append(flash3_peer(q, k, v))
     for case in report["results"]:
         if case["mode"] == "list":
             peers.append(flex_peer(case["share"], q, k, v))

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Usage: launch/demo.sh [CALIBRATION-TEXT TEST-TEXT [TOKENS]]
-# Builds ringfill, gets a small model, calibrates BSFA on one text, and prefills another on two ranks with dense
-# attention and with BSFA. Then it answers a question about that text: $QUESTION, if that is set.
-# Texts are cut to TOKENS (default: 8K, the model's limit). Without texts it reads the
-# licences in /usr/share/common-licenses, the longest prose that every Debian and Ubuntu machine has.
+# Builds ringfill, gets a small model, calibrates BSFA on one text, and prefills another with dense attention and with
+# BSFA. Then it answers a question about that text: $QUESTION, if that is set. On a GPU it ends with 128K tokens.
+# Texts are cut to TOKENS (default: 8K, the model's limit). Without texts it reads the licences in
+# /usr/share/common-licenses, the longest prose that every Debian and Ubuntu machine has.
+# Where the model cannot be downloaded, it runs on built-in weights, which show speed alone.
 set -euo pipefail
 # shellcheck source=launch/install.sh
 source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
@@ -14,6 +15,8 @@ source "$root/launch/local_mpi.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 tokens=${3:-8K}
+[[ $tokens =~ ^[1-9][0-9]*[kK]?$ ]] || die "TOKENS must be a count such as 2048 or 4K, not '$tokens'."
+tokens=$((${tokens/[kK]/*1024}))
 if (($# == 0)); then
     licences=/usr/share/common-licenses
     [[ -d $licences ]] || die "this machine has no $licences. Give two texts: launch/demo.sh a.txt b.txt"
@@ -27,34 +30,84 @@ for text in "$1" "$2"; do
 done
 [[ ! $1 -ef $2 ]] || say "both texts are $1, which flatters BSFA."
 
-"$root/launch/build.sh" ringfill
-if ! have hf || ! have python3; then
-    python_install "$tools/hf" 'huggingface_hub==1.*'
-    hf=$tools/hf/bin/hf python=$tools/hf/bin/python
-fi
-download_small_model "${hf:-hf}" || die "hf could not download $small_model."
+ranks=2
+ringfill() { mpirun --bind-to none -np $ranks "$build/bin/ringfill" "$@" </dev/null; }
 
-# ringfill COMMAND ARGUMENT...: on two ranks, which divide the cores or the GPUs between them.
-ringfill() {
-    mpirun --bind-to none -np 2 "$build/bin/ringfill" "$@" --model "$small_model" --truncate "$tokens" </dev/null
+# Two ranks divide the cores or take a GPU each. They would slow each other down on one GPU, which NCCL refuses.
+choose_ranks() {
+    local report
+    echo 1 2 3 >"$work/few.ids"
+    report=$(ringfill run --model random:tiny --ids-file "$work/few.ids" --json 2>"$work/notes") ||
+        die "ringfill cannot run here:"$'\n'"$(<"$work/notes")"
+    [[ $report == *'"device": "cuda"'* ]] && device=cuda || device=cpu
+    if [[ $device == cuda && $report != *'"transport": "nccl"'* ]]; then ranks=1; fi
+    if [[ $device == cpu ]] && ! find_nvcc >/dev/null && nvidia-smi --list-gpus &>/dev/null; then
+        say "this machine has a GPU, but ringfill was built without CUDA. Put a CUDA Toolkit's nvcc on PATH to use it."
+    fi
 }
 
-levels=(32 16) # key tiles that a block of queries keeps, beside those on the diagonal
-say "calibrating"
-ringfill calibrate --prompt-file "$1" --keep "$(IFS=, && echo "${levels[*]}")" --out "$work/calibration" >/dev/null
+# In a subshell, so that a client that cannot be installed does not end the demo.
+get_model() (
+    have hf || { python_install "$tools/hf" 'huggingface_hub==1.*' && PATH=$tools/hf/bin:$PATH; }
+    download_small_model hf
+)
 
-reports=()
-for attention in dense "${levels[@]/#/bsfa:keep=}"; do
-    say "prefilling with $attention"
-    calibration=()
-    [[ $attention == dense ]] || calibration=(--calibration "$work/calibration")
-    reports+=("$work/$attention.json")
-    ringfill run --prompt-file "$2" --attention "$attention" "${calibration[@]}" --logprobs --json >"${reports[-1]}"
-done
-"${python:-python3}" "$root/launch/demo_table.py" "${reports[@]}"
+# The key tiles that a block of queries keeps beside those on the diagonal: a quarter and an eighth of the last block's.
+levels_for() { levels=($(($1 < 512 ? 2 : $1 / 256)) $(($1 < 512 ? 1 : $1 / 512))); }
 
-question=${QUESTION:-What is this text about?} answer=48 # tokens
-printf '\n%s\n' "$question"
-[[ $tokens != 8K ]] || tokens=fit # the answer must fit within the model's limit too
-ringfill run --prompt-file "$2" --chat --question "$question" --generate $answer \
-    --attention "bsfa:keep=${levels[0]}" --calibration "$work/calibration"
+# compare MODEL TOKENS INPUT-FLAG CALIBRATION-INPUT TEST-INPUT [RUN-FLAG...]: prints dense attention beside BSFA.
+compare() {
+    local job=(--model "$1" --truncate "$2" "$3") attention calibration reports=()
+    levels_for "$2"
+    say "calibrating $1"
+    rm -f "$work/calibration"
+    ringfill calibrate "${job[@]}" "$4" --keep "${levels[0]},${levels[1]}" --out "$work/calibration" >/dev/null || return
+    for attention in dense "${levels[@]/#/bsfa:keep=}"; do
+        say "prefilling with $attention"
+        calibration=()
+        [[ $attention == dense ]] || calibration=(--calibration "$work/calibration")
+        reports+=("$work/$attention.json")
+        ringfill run "${job[@]}" "$5" --attention "$attention" "${calibration[@]}" "${@:6}" --json >"${reports[-1]}" ||
+            return
+    done
+    python3 "$root/launch/demo_table.py" "$1" "${reports[@]}"
+}
+
+# compare_built_in SHAPE TOKENS: the same, with seeded weights and ids.
+compare_built_in() {
+    local seed
+    for seed in 1 2; do
+        awk "BEGIN { srand($seed); for (i = 0; i < $2; i++) print int(rand() * 512) }" >"$work/$seed.ids"
+    done
+    compare "random:$1" "$2" --ids-file "$work/1.ids" "$work/2.ids"
+}
+
+answer() {
+    local question=${QUESTION:-What is this text about?} most=48
+    printf '\n%s\n' "$question"
+    ringfill run --model "$small_model" --prompt-file "$1" --truncate $((tokens < 8192 - most ? tokens : 8192 - most)) \
+        --chat --question "$question" --generate $most \
+        --attention "bsfa:keep=${levels[0]}" --calibration "$work/calibration"
+}
+
+"$root/launch/build.sh" ringfill
+have python3 || apt_install python3 || die "the demo's tables need python3."
+choose_ranks
+
+say "getting $small_model"
+if get_model &>"$work/download.log"; then
+    compare "$small_model" "$tokens" --prompt-file "$1" "$2" --logprobs
+    answer "$2"
+else
+    say "cannot download $small_model: $(grep . "$work/download.log" | tail -n 1)"
+    say "running on built-in weights of its shape, with random tokens and no question."
+    compare_built_in smollm2-135m "$tokens"
+fi
+
+if [[ $device == cuda ]]; then
+    status=0
+    compare_built_in llama-3.1-8b 131072 || status=$?
+    ((status == 2)) || exit $status
+    say "trying a smaller model, since that one was refused."
+    compare_built_in llama-3.2-1b 131072
+fi

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Usage: tests/run.sh [--stage prepare|c|python | PYTEST-ARGUMENT...]
+# Usage: tests/run.sh [--stage prepare|c|python|runs | PYTEST-ARGUMENT...]
 # Installs what is missing and builds everything (prepare). Then, on all cores, runs the C tests and the Python tests.
-# --stage does one of these three and nothing else.
+# --stage does one of these three and nothing else, or runs small whole jobs, which is for a sanitized build.
 # With other arguments it prepares and runs pytest, as in: tests/run.sh tests/model -k qwen
 set -euo pipefail
 # shellcheck source=launch/install.sh
@@ -45,12 +45,16 @@ stage_prepare() {
 # With the CTest that came with the CMake that configured the build.
 stage_c() {
     "$(sed -n 's/^CMAKE_CTEST_COMMAND:INTERNAL=//p' "$build/CMakeCache.txt")" --test-dir "$build" \
-        --parallel "$workers" --output-on-failure --no-tests=error
+        --parallel "$workers" --output-on-failure --no-tests=error \
+        --output-junit "$build/c-tests.xml" --test-output-size-passed 10000000 # cmocka's skips are in its output
 }
 
 pytest() { "$test_python/bin/python" -m pytest "$@"; }
 # A file's tests share their fixtures, so they stay with one worker.
-stage_python() { pytest "$root/tests" --numprocesses "$workers" --dist loadfile --durations 10; }
+stage_python() {
+    pytest "$root/tests" --numprocesses "$workers" --dist loadfile --durations 10 --junit-xml "$build/python-tests.xml"
+}
+stage_runs() { pytest "$root/tests/whole_runs.py" --numprocesses "$workers" --junit-xml "$build/runs-tests.xml"; }
 
 if [[ ${1:-} == --stage ]]; then
     [[ $# == 2 && $(type -t "stage_$2") == function ]] || usage "$1"

@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
-"""Time a whole CPU prefill, from the start of the process to its end, beside transformers and llama.cpp.
+"""Time a whole CPU prefill beside transformers and llama.cpp, each by its own clock: without start-up and loading.
 
 The contenders take turns, and a ratio is the median over the rounds of a peer's time over ringfill's: above 1, ringfill
-is faster. ringfill and transformers compute in float32 on the same ids, and must choose the same next token. llama.cpp
-runs `llama-bench -fa 1` on a GGUF file of the same model, with ids of its own. `ranks` compares two ranks of one
-thread each with one such rank.
+is faster. `transformers` runs at its defaults, so in the checkpoint's type, and `transformers-fp32` in ringfill's. They
+get ringfill's ids, and must agree on the next token. llama.cpp runs `llama-bench` at its defaults on a GGUF file of the
+same model, with ids of its own. `ranks` compares two ranks of one thread each with one such rank.
 """
 
 import argparse
@@ -16,83 +16,81 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-PEERS = ("transformers", "llama.cpp", "ranks")
+PEERS = ["transformers", "transformers-fp32", "llama.cpp"]
 Json = dict[str, Any]
+
+# Each turns a program's report into its seconds, and the next tokens that would agree with it: None for any.
+Reader = Callable[[Any], tuple[float, list[int] | None]]
+READERS: dict[str, Reader] = {
+    "ringfill": lambda report: (report["seconds"]["prefill"], [report["requests"][0]["next_token"]]),
+    "transformers": lambda report: (report["seconds"], report["likeliest"]),  # 16 bits may reorder the first few
+    "transformers-fp32": lambda report: (report["seconds"], report["likeliest"][:1]),
+    "llama.cpp": lambda report: (report[0]["avg_ns"] / 1e9, None),
+}
 
 
 @dataclass
 class Contender:
     command: list[str]
-    process_seconds: list[float] = field(default_factory=list)
-    prefill_seconds: list[float] = field(default_factory=list)  # by its own clock, without start-up and loading
-    next_tokens: set[int] = field(default_factory=set)
+    read: Reader
+    seconds: list[float] = field(default_factory=list)
 
-    def take_turn(self) -> None:
-        began = time.perf_counter()
+    def take_turn(self) -> list[int] | None:
         done = subprocess.run(self.command, capture_output=True, text=True, check=False)
-        self.process_seconds.append(time.perf_counter() - began)
         if done.returncode != 0:
             sys.exit(f"{' '.join(self.command)} failed:\n{done.stderr}")
-        report = json.loads(done.stdout)
-        if isinstance(report, list):  # from llama-bench
-            self.prefill_seconds.append(report[0]["avg_ns"] / 1e9)
-        else:
-            self.prefill_seconds.append(report["seconds"]["prefill"])
-            self.next_tokens.add(report["requests"][0]["next_token"])
+        seconds, tokens = self.read(json.loads(done.stdout))
+        self.seconds.append(seconds)
+        return tokens
 
 
 def contenders(args: argparse.Namespace, ids: Path) -> tuple[dict[str, Contender], list[tuple[str, str]]]:
     """The contenders by name, and the pairs to compare: ours first."""
-    job = ["--model", args.model, "--ids-file", str(ids), "--threads"]
+    job, threads = ["--model", args.model, "--ids-file", str(ids), "--threads"], str(args.threads)
     ringfill = [args.ringfill, "run", "--device", "cpu", "--json", *job]
-    commands = {}
-    if "transformers" in args.peers:
-        script = Path(__file__).with_name("transformers_prefill.py")
-        commands["transformers"] = [sys.executable, str(script), *job, str(args.threads)]
-    if "llama.cpp" in args.peers:
-        flags = f"-fa 1 -ngl 0 -p {args.tokens} -n 0 -t {args.threads} -r 1 --no-warmup -o json"
-        commands["llama.cpp"] = [args.llama_bench, "-m", args.gguf, *flags.split()]
-    pairs = [("ringfill", peer) for peer in commands]
-    if pairs:
-        commands["ringfill"] = [*ringfill, str(args.threads)]
+    transformers = [sys.executable, str(Path(__file__).with_name("transformers_prefill.py")), *job, threads]
+    llama_flags = f"-ngl 0 -p {args.tokens} -n 0 -t {threads} -r 1 --no-warmup -o json"
+    commands = {
+        "ringfill": [*ringfill, threads],
+        "transformers": transformers,
+        "transformers-fp32": [*transformers, "--dtype", "float32"],
+        "llama.cpp": [args.llama_bench, "-m", args.gguf, *llama_flags.split()],
+    }
+    peers = [peer for peer in PEERS if peer in args.peers]
+    entrants = {name: Contender(commands[name], READERS[name]) for name in (["ringfill", *peers] if peers else [])}
+    pairs = [("ringfill", peer) for peer in peers]
     if "ranks" in args.peers:
-        commands["one rank"] = ["mpirun", "-np", "1", *ringfill, "1"]
-        commands["two ranks"] = ["mpirun", "-np", "2", *ringfill, "1"]
+        for ranks, name in enumerate(["one rank", "two ranks"], 1):
+            entrants[name] = Contender(["mpirun", "-np", str(ranks), *ringfill, "1"], READERS["ringfill"])
         pairs.append(("two ranks", "one rank"))
-    return {name: Contender(command) for name, command in commands.items()}, pairs
+    return entrants, pairs
 
 
-def median_ratio(theirs: list[float], ours: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
+def run_round(entrants: dict[str, Contender]) -> None:
+    turns = {name: entrant.take_turn() for name, entrant in entrants.items()}
+    chosen = {name: tokens for name, tokens in turns.items() if tokens}
+    if not set.intersection(*map(set, chosen.values())):
+        sys.exit(f"the next tokens differ, so the times would mean nothing: {chosen}")
 
 
-def summarize(entrants: dict[str, Contender], pairs: list[tuple[str, str]]) -> Json:
-    seconds = {name: {"process": c.process_seconds, "prefill": c.prefill_seconds} for name, c in entrants.items()}
-    ratios = [
-        {"of": ours, "over": theirs}
-        | {clock: median_ratio(seconds[theirs][clock], seconds[ours][clock]) for clock in ("process", "prefill")}
-        for ours, theirs in pairs
-    ]
-    return {"seconds": seconds, "ratios": ratios}
+def compare(entrants: dict[str, Contender], ours: str, theirs: str) -> Json:
+    ratios = [a / b for a, b in zip(entrants[theirs].seconds, entrants[ours].seconds, strict=True)]
+    return {"of": ours, "over": theirs, "ratio": statistics.median(ratios), "range": [min(ratios), max(ratios)]}
 
 
 def print_report(report: Json) -> None:
-    print("{model}, {tokens} tokens, {threads} threads".format(**report))
+    print("{model}, {tokens} tokens, {threads} threads, {rounds} rounds".format(**report))
     for name, seconds in report["seconds"].items():
-        whole, prefill = seconds["process"], statistics.median(seconds["prefill"])
-        print(
-            f"{name:13} {statistics.median(whole):7.1f} s ({min(whole):.1f} to {max(whole):.1f}), "
-            f"of which prefill {prefill:.1f} s: {report['tokens'] / prefill:.0f} tokens/s"
-        )
+        print(f"{name:18}{statistics.median(seconds):7.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
     for ratio in report["ratios"]:
-        print("{of} over {over}: {process:.2f}x for the process, {prefill:.2f}x for the prefill".format(**ratio))
-    if "llama.cpp" in report["seconds"]:
-        print("conda-forge builds llama.cpp for SSE3 outside BLAS, so a native build of it would be faster.")
+        print("{of} over {over}: {ratio:.2f}x ({range[0]:.2f} to {range[1]:.2f})".format(**ratio))
+    if peers := [ratio for ratio in report["ratios"] if ratio["over"] in PEERS]:
+        print("over the fastest peer, {over}: {ratio:.2f}x".format(**min(peers, key=lambda peer: peer["ratio"])))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -102,9 +100,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's benchmark program")
-    parser.add_argument("--gguf", help="the model for llama.cpp, such as to_gguf.py writes")
+    parser.add_argument("--peers", nargs="+", choices=[*PEERS, "ranks"], default=PEERS)
+    parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's benchmark, built for this processor")
+    parser.add_argument("--gguf", help="the model for llama.cpp, from its convert_hf_to_gguf.py")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
     if min(args.rounds, args.tokens, args.threads) < 1:
@@ -123,13 +121,11 @@ def main() -> None:
         ids.write_text(json.dumps(random.Random(0).choices(range(256), k=args.tokens)))
         entrants, pairs = contenders(args, ids)
         for _ in range(args.rounds):
-            for entrant in entrants.values():
-                entrant.take_turn()
-    chosen = {name: entrant.next_tokens for name, entrant in entrants.items() if entrant.next_tokens}
-    if len(set().union(*chosen.values())) != 1:
-        sys.exit(f"the next tokens differ, so the times would mean nothing: {chosen}")
+            run_round(entrants)
 
-    report = {"model": args.model, "tokens": args.tokens, "threads": args.threads} | summarize(entrants, pairs)
+    report = {name: getattr(args, name) for name in ("model", "tokens", "threads", "rounds")}
+    report["seconds"] = {name: entrant.seconds for name, entrant in entrants.items()}
+    report["ratios"] = [compare(entrants, *pair) for pair in pairs]
     if args.json:
         print(json.dumps(report))
     else:

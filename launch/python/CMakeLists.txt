@@ -14,9 +14,7 @@ if(NOT "$ENV{RINGFILL_CUDA}" STREQUAL OFF)
 endif()
 if(CMAKE_CUDA_COMPILER)
     set(RINGFILL_HAS_CUDA ON)
-    set(CMAKE_CUDA_ARCHITECTURES "80-real;86-real;90a-real;90-virtual" CACHE STRING "CUDA architectures")
-    enable_language(CXX CUDA)
-    find_package(CUDAToolkit 12 REQUIRED)
+    include(${root}/cmake/enable_cuda.cmake)
 endif()
 
 # kernels/ is built as it is for the runtime, less the parts that need Jansson and oneDNN.

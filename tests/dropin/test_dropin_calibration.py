@@ -138,13 +138,12 @@ def test_version_1_is_read():
     assert torch.equal(calibration.level(int(tensors["keep"][-1])), tensors["thresholds"][-1])
 
 
-@pytest.mark.parametrize("blocks, levels", [(8, [96, 4, 64]), (8, [2, 16, 8]), (200, [64, 256, 128])])
-def test_the_default_level_is_that_of_ringfill_run(llama, tmp_path, blocks, levels):
-    thresholds = np.ones((3, 2, 4, blocks)) * np.reshape(levels, (3, 1, 1, 1))
-    path = plain_bsfa.save(tmp_path / "calibration", thresholds, levels)
-    flags = ["--ids-file", write_ids(tmp_path / "ids", [1]), "--attention", "bsfa", "--calibration", path]
-    chosen = load_calibration(path).level().unique().item()
-    assert report("run", "--model", llama, *flags)["attention"] == f"bsfa:keep={chosen:.0f}"
+@pytest.mark.parametrize("blocks, tokens", [(8, 1), (8, 321), (8, 1024), (8, 3000), (200, 9000), (200, 17000)])
+def test_the_default_level_is_that_of_ringfill_run(tmp_path, blocks, tokens):
+    path = plain_bsfa.save(tmp_path / "calibration", np.zeros((6, 2, 2, blocks)), [96, 2, 64, 8, 4, 16])
+    flags = ["--ids-file", write_ids(tmp_path / "ids", [1] * tokens), "--attention", "bsfa", "--calibration", path]
+    chosen = load_calibration(path).default_keep(tokens)
+    assert report("run", "--model", "random:tiny", *flags)["attention"] == f"bsfa:keep={chosen}"
 
 
 @pytest.mark.parametrize(

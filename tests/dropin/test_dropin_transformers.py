@@ -102,6 +102,16 @@ def test_bsfa_keeps_its_grid_after_a_cache(models, prompt, calibration, name, ca
     assert_same(generate(model, prompts, prefill_chunk_size=256, cache_implementation=cache), generate(model, prompts))
 
 
+def test_each_prompt_of_a_batch_has_the_default_level_for_its_length(llama, prompt, tmp_path):
+    path = plain_bsfa.save(tmp_path / "calibration", np.concatenate([THRESHOLDS + 9, THRESHOLDS]), [2, 5])
+    prompts = {2: prompt(300, 1), 5: prompt(600, 2)}
+    logits = generate(load(llama, bsfa(path)), list(prompts.values()), 1)[1]
+    for got, (own, ids) in zip(logits, prompts.items(), strict=True):
+        for keep in (2, 5):
+            expected = generate(load(llama, bsfa(path, keep)), [ids], 1)[1][0]
+            assert (relative_error(got.numpy(), expected.numpy()) < 1e-4) == (keep == own)
+
+
 def test_bsfa_decodes_densely(llama, prompt, calibration):
     model, ids = load(llama, bsfa(calibration)), torch.tensor(prompt(501))[None]
     caches = [model(ids[:, :-1]).past_key_values for _ in range(2)]

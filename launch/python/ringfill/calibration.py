@@ -1,5 +1,6 @@
 """The calibration files of `ringfill calibrate`, and the threshold files of BSFA's authors."""
 
+import math
 import os
 import pickle
 import re
@@ -43,15 +44,17 @@ class Calibration:
         if self.thresholds.isnan().any():
             raise ValueError(f"{self.path} is damaged: a threshold is NaN.")
 
-    def level(self, keep: int | None = None) -> Tensor:
-        """One level's thresholds, [layers, query heads, query blocks].
+    def default_keep(self, tokens: int) -> int:
+        """The level that `ringfill run` takes for a prompt of that length."""
+        tiles = math.ceil(tokens / TILE_KEYS)
+        calibrated = _reach(self.thresholds) // TILE_KEYS
+        least = max(min(tiles, calibrated) // 4, min(tiles // 2, 64))
+        return min((level for level in self.keep if level >= least), default=max(self.keep))
 
-        The default is that of `ringfill run`: the lowest level that is at least 64 and a quarter of the key tiles, or
-        else the highest.
-        """
+    def level(self, keep: int | None = None) -> Tensor:
+        """One level's thresholds, [layers, query heads, query blocks]. The default suits the longest sample."""
         if keep is None:
-            least = max(self.thresholds.shape[3] * (BLOCK_ROWS // TILE_KEYS) // 4, 64)
-            keep = min((level for level in self.keep if level >= least), default=max(self.keep))
+            keep = self.default_keep(self.length)
         if keep not in self.keep:
             raise ValueError(
                 f"{self.path} has no level keep={keep}. It has {', '.join(map(str, self.keep))}. "

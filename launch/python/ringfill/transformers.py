@@ -46,23 +46,24 @@ def bsfa(calibration: str | os.PathLike[str], keep: int | None = None, sink: int
 
 class _Gate:
     def __init__(self, calibration: Calibration, keep: int | None, sink: int) -> None:
-        self.path, self.length, self.sink = calibration.path, calibration.length, sink
-        self.level = calibration.level(keep).clone()
-        self.on = functools.cache(self.level.to)  # a copy for each device
+        calibration.level(keep)  # refuses one that is missing
+        self.calibration, self.keep, self.sink = calibration, keep, sink
+        self.level_on = functools.cache(lambda level, device: calibration.level(level).to(device))
 
     def thresholds(self, layer: int, layers: int, q: Tensor, tokens: int) -> Tensor:
-        if self.level.shape[:2] != (layers, q.shape[2]):
+        path, length, shape = self.calibration.path, self.calibration.length, self.calibration.thresholds.shape
+        if shape[1:3] != (layers, q.shape[2]):
             raise ValueError(
-                f"{self.path} was calibrated for another model: {self.level.shape[0]} layers of "
-                f"{self.level.shape[1]} heads, not {layers} of {q.shape[2]}."
+                f"{path} was calibrated for another model: {shape[1]} layers of {shape[2]} heads, "
+                f"not {layers} of {q.shape[2]}."
             )
-        if tokens > self.length and layer == 0:
+        if tokens > length and layer == 0:
             warnings.warn(
-                f"{self.path} was calibrated on {self.length:,} tokens, and this prompt has {tokens:,}. Later queries "
-                "use its last thresholds, so calibrate on longer samples for a sound result.",
+                f"{path} was calibrated on {length:,} tokens, and this prompt has {tokens:,}. Later queries use its "
+                "last thresholds, so calibrate on longer samples for a sound result.",
                 stacklevel=1,
             )
-        return self.on(q.device)[layer]
+        return self.level_on(self.keep or self.calibration.default_keep(tokens), q.device)[layer]
 
 
 @dataclass(frozen=True)

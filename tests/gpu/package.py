@@ -4,7 +4,6 @@ Checks the Python package on real devices: what neither the emulator nor a CPU c
 graphs. It prints what it found. check.py runs it, with the package on PYTHONPATH.
 """
 
-import contextlib
 import importlib
 import math
 import sys
@@ -55,8 +54,8 @@ def check_function(attend: Callable[..., Tensor], device: torch.device, dtype: t
 def check_torch(devices: list[torch.device]) -> str:
     attend = importlib.import_module("ringfill").flash_attn_func
     for device in devices:
-        stream = torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext()
-        with stream:
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(stream):
             check_function(attend, device, torch.bfloat16, 128)
             check_function(attend, device, torch.float16, 64)
     return f"dense, gated, compiled and in a CUDA graph, on {' and '.join(map(str, devices))}"

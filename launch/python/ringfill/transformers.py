@@ -109,9 +109,10 @@ def _make_mask(
     if isinstance(attention_mask, _Mask):
         return attention_mask
     if q_length == 1:
-        return masking_utils.sdpa_mask(
+        mask: Tensor | None = masking_utils.sdpa_mask(
             batch_size, 1, kv_length, q_offset, kv_offset, mask_function, attention_mask, local_size, **options
         )
+        return mask
     if options.get("use_vmap"):
         raise NotImplementedError("ringfill's attention does not support a mask function of the model's own.")
     if attention_mask is not None and (attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size):

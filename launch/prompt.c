@@ -140,12 +140,11 @@ static void warn_of_template(reading *r, const rf_request *request, const rf_pro
 }
 
 static rf_status find_turn_end(const reading *r, rf_prompt *prompt) {
-    prompt->turn_end = RF_NO_TOKEN;
-    if (prompt->generate == 0) return RF_OK;
+    prompt->turn_end.token = RF_NO_TOKEN;
+    if (prompt->generate == 0 || prompt->count == 0) return RF_OK;
     RF_TRY(rf_reader_find_tokenizer(r->reader));
-    if (r->reader->tokenizer)
-        prompt->turn_end = rf_tokenizer_turn_end(r->reader->tokenizer, prompt->ids, prompt->count, prompt->chat);
-    return RF_OK;
+    if (!r->reader->tokenizer) return RF_OK;
+    return rf_tokenizer_turn_end(r->reader->tokenizer, prompt->ids, prompt->count, prompt->chat, &prompt->turn_end);
 }
 
 static rf_status add_request(void *context, const char *id, const rf_request *request) {

@@ -34,7 +34,7 @@ typedef struct {
     int added;        /* by the tokenizer or the template, round the text */
     int lead;         /* of those, the ones before it */
     int generate;
-    int32_t turn_end; /* where it generates after a chat, the token that ends the turn; else RF_NO_TOKEN */
+    rf_turn_end turn_end; /* found where it generates */
     bool chat;
     uint64_t kwargs_hash; /* of the template's arguments; 0 without any */
 } rf_prompt;

@@ -158,7 +158,7 @@ static rf_status lead(const decoding *d) {
 
 static bool is_finished(const decoding *d, int s) {
     const rf_answer *answer = &d->task->answers[s];
-    if (answer->count >= d->pack->sequences[s].generate) return true;
+    if (answer->stopped || answer->count >= d->pack->sequences[s].generate) return true;
     const int32_t last = answer->ids[answer->count - 1];
     return last == RF_NO_TOKEN || rf_ends_answer(d->task->generation, answer->turn_end, last);
 }

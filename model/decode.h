@@ -13,6 +13,7 @@ typedef struct {
     int32_t *ids; /* [the sequence's `generate`]; the last is RF_NO_TOKEN if the logits were not finite */
     int count;
     int32_t turn_end; /* see rf_ends_answer */
+    bool stopped;     /* `stepped` may set it, on every seat alike */
 } rf_answer;
 
 typedef struct {

@@ -7,15 +7,23 @@
 
 static const char REPLACEMENT[] = "\xef\xbf\xbd"; /* U+FFFD */
 
+/* Rank 0 has its tokenizer by now. The others need one only to see a turn end in ordinary tokens. */
 static rf_status prepare(rf_run_job *job) {
-    bool generates = false;
-    for (int i = 0; i < job->prompts.count; i++) generates = generates || job->prompts.at[i].generate > 0;
-    return generates ? rf_generation_read(job->engine->model->folder.text, &job->generation) : RF_OK;
+    bool generates = false, reads = false;
+    for (const rf_prompt *prompt = job->prompts.at; prompt < job->prompts.at + job->prompts.count; prompt++) {
+        generates = generates || prompt->generate > 0;
+        reads = reads || prompt->turn_end.text[0];
+    }
+    if (reads) RF_TRY(rf_reader_find_tokenizer(&job->engine->reader));
+    if (reads && !job->engine->reader.tokenizer)
+        return rf_refuse("this chat needs tokenizer.json on every host, and %s has none.", job->engine->reader.folder);
+    if (!generates || job->engine->world.rank != 0) return RF_OK;
+    return rf_generation_read(job->engine->model->folder.text, &job->generation);
 }
 
 rf_status rf_answers_prepare(rf_run_job *job) {
     rf_world *world = &job->engine->world;
-    RF_TRY(rf_agree(world, world->rank == 0 ? prepare(job) : RF_OK));
+    RF_TRY(rf_agree(world, prepare(job)));
     return rf_broadcast(world, 0, &job->generation, sizeof job->generation);
 }
 
@@ -34,20 +42,30 @@ static rf_status decode(const rf_tokenizer *tokenizer, const int32_t *ids, int c
     return status;
 }
 
-/* The text of part of a request's answer, without end tokens and special ones. */
+/* The text of part of a request's answer, up to its turn's end, and without end tokens and special ones. */
 static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, int count, char **text) {
     const rf_tokenizer *tokenizer = job->engine->reader.tokenizer;
     if (!tokenizer) return RF_NEW(*text, 1);
+    const rf_turn_end *end = &job->prompts.at[request].turn_end;
     int32_t *words = NULL;
     int kept = 0;
     RF_TRY(RF_NEW(words, count));
     for (const int32_t *id = ids; id < ids + count; id++) {
-        const bool ends = rf_ends_answer(&job->generation, job->prompts.at[request].turn_end, *id);
+        const bool ends = rf_ends_answer(&job->generation, end->token, *id);
         if (!ends && !rf_tokenizer_is_special(tokenizer, *id)) words[kept++] = *id;
     }
     const rf_status status = decode(tokenizer, words, kept, text);
     free(words);
+    char *marker = status == RF_OK && end->text[0] ? strstr(*text, end->text) : NULL;
+    if (marker) *marker = '\0';
     return status;
+}
+
+/* How many of a text's last bytes may be the start of a marker. */
+static size_t marker_begun(rf_view text, const char *marker) {
+    size_t bytes = strlen(marker);
+    while (bytes > 0 && !rf_view_ends(text, (rf_view){marker, bytes})) bytes--;
+    return bytes;
 }
 
 /* Shows what the answer has gained. A token may end inside a character, which reads as U+FFFD until its other bytes
@@ -59,7 +77,7 @@ static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool end
     char *text = NULL;
     RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
     const size_t length = strlen(text);
-    size_t end = length;
+    size_t end = length - (ended ? 0 : marker_begun((rf_view){text, length}, job->prompts.at[0].turn_end.text));
     while (!ended && end >= 3 && memcmp(text + end - 3, REPLACEMENT, 3) == 0) end -= 3;
     const bool grew = end > job->streamed.bytes;
     text[end] = '\0';
@@ -78,13 +96,27 @@ static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool end
 
 typedef struct {
     rf_run_job *job;
+    const rf_pack *pack;
     rf_answer *answers;
     void (*stepped)(void *);
     void *context;
 } listener;
 
+static rf_status stop_at_marker(const rf_run_job *job, int request, rf_answer *answer) {
+    const char *marker = job->prompts.at[request].turn_end.text;
+    const int last = (int)rf_min(answer->count, (int64_t)strlen(marker)); /* a token holds at least a byte */
+    if (last == 0) return RF_OK;
+    char *text = NULL;
+    RF_TRY(decode(job->engine->reader.tokenizer, answer->ids + answer->count - last, last, &text));
+    answer->stopped = strstr(text, marker) != NULL;
+    free(text);
+    return RF_OK;
+}
+
 static rf_status hear_step(void *context) {
     const listener *to = context;
+    for (int s = 0; s < to->pack->sequence_count; s++)
+        RF_TRY(stop_at_marker(to->job, to->pack->sequences[s].request, &to->answers[s]));
     to->stepped(to->context);
     return stream(to->job, to->answers[0].ids, to->answers[0].count, false);
 }
@@ -105,7 +137,7 @@ static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replie
         const rf_sequence *sequence = &pass->pack.sequences[s];
         RF_TRY(RF_NEW(answers[s].ids, sequence->generate));
         replies[s].generated_ids = answers[s].ids;
-        answers[s].turn_end = job->prompts.at[sequence->request].turn_end;
+        answers[s].turn_end = job->prompts.at[sequence->request].turn_end.token;
         any = any || sequence->generate > 0;
     }
     if (!any) return RF_OK;
@@ -124,7 +156,7 @@ rf_status rf_answers_generate(rf_run_job *job, const rf_pass *pass, rf_reply *re
     const double start = rf_now();
     rf_answer *answers = NULL;
     RF_TRY(RF_NEW(answers, pass->pack.sequence_count));
-    const rf_status status = generate(job, pass, replies, &(listener){job, answers, stepped, context});
+    const rf_status status = generate(job, pass, replies, &(listener){job, &pass->pack, answers, stepped, context});
     free(answers);
     if (pass->pack.generated > 0) job->account.generate_seconds += rf_now() - start;
     return status;

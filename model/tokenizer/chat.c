@@ -21,10 +21,11 @@ static const struct {
     {"[INST]", "[/INST]", NULL},
 };
 
-bool rf_ends_turns(rf_view token) {
+const char *rf_turn_end_in(rf_view text) {
     for (size_t i = 0; i < RF_COUNT(families); i++)
-        if (families[i].end && rf_view_is(token, families[i].end)) return true;
-    return false;
+        if (families[i].end && memmem(text.at, text.bytes, families[i].end, strlen(families[i].end)))
+            return families[i].end;
+    return NULL;
 }
 
 bool rf_holds_chat_turn(const char *text, size_t bytes) {

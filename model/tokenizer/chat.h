@@ -25,8 +25,8 @@ rf_status rf_chat_render(rf_chat *chat, const json_t *config, const json_t *kwar
 /* Whether the template has this word in it. */
 bool rf_chat_names(const rf_chat *chat, const char *variable);
 
-/* Whether a token is the one that ends every turn in some family of templates. */
-bool rf_ends_turns(rf_view token);
+/* The marker that ends every turn in some family of templates, if the text holds one; else NULL. */
+const char *rf_turn_end_in(rf_view text);
 
 /* A space at the end of the opening, as in "[INST] ", belongs to the text's first word. */
 static inline rf_view rf_bare_opening(const rf_chat *chat) {

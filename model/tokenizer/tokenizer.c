@@ -171,14 +171,32 @@ rf_status rf_tokenizer_encode(const rf_tokenizer *tokenizer, const char *name, c
                                     encoding);
 }
 
-int32_t rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat) {
-    for (int64_t i = count - 1; i >= 0; i--) {
+/* A marker that is spelled in ordinary tokens counts only among the last ids, since a document may quote one. */
+static rf_status find_spelled_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, rf_turn_end *end) {
+    const int64_t last = rf_min(count, 96);
+    char *text = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_tokenizer_decode(tokenizer, ids + count - last, last, &text, &bytes));
+    const char *marker = rf_turn_end_in((rf_view){text, bytes});
+    snprintf(end->text, sizeof end->text, "%s", marker ? marker : "");
+    free(text);
+    return RF_OK;
+}
+
+rf_status rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat,
+                                rf_turn_end *end) {
+    *end = (rf_turn_end){.token = -1};
+    for (int64_t i = count - 1; i >= 0 && end->token < 0; i--) {
         const rf_added_token *token = rf_added_by_id(&tokenizer->added, ids[i]);
-        if (token && rf_ends_turns(token->text)) return token->id;
+        if (token && rf_turn_end_in(token->text)) end->token = token->id;
         chat = chat || (token && rf_view_is(token->text, "[/INST]"));
     }
+    if (end->token >= 0) return RF_OK;
+
+    RF_TRY(find_spelled_end(tokenizer, ids, count, end));
     const rf_added_token *eos = rf_added_named(&tokenizer->added, json_object_get(tokenizer->config, "eos_token"));
-    return chat && eos ? eos->id : -1;
+    if (eos && (chat || end->text[0])) end->token = eos->id;
+    return RF_OK;
 }
 
 bool rf_tokenizer_is_special(const rf_tokenizer *tokenizer, int32_t id) {

@@ -47,9 +47,15 @@ bool rf_tokenizer_chat_reads(const rf_tokenizer *tokenizer, const char *variable
 /* Whether a text holds a user's turn and the start of the assistant's, as some supported template writes them. */
 bool rf_holds_chat_turn(const char *text, size_t bytes);
 
-/* The token that ends the assistant's turn after these ids, or -1 if they are no chat. They are one if `chat` says so,
- * or if a turn ends in them. */
-int32_t rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat);
+/* How the assistant's turn ends, whatever the model's config says. */
+typedef struct {
+    int32_t token; /* or -1 */
+    char text[16]; /* the template's marker, where the tokenizer has no token for it; else empty */
+} rf_turn_end;
+
+/* Finds neither if the ids are no chat. They are one if `chat` says so, or if a turn ends in them. */
+rf_status rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, bool chat,
+                                rf_turn_end *end);
 
 /* Whether transformers' skip_special_tokens leaves it out. */
 bool rf_tokenizer_is_special(const rf_tokenizer *tokenizer, int32_t id);

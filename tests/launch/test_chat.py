@@ -245,6 +245,25 @@ def test_an_answer_has_no_special_token_and_ends_with_its_turn(name, chats, tmp_
     assert execute(*job).stdout.startswith(text)
 
 
+def test_a_turn_may_end_in_ordinary_tokens(chats, tmp_path):
+    """A fine-tune took ChatML without adding its tokens. Forbidding all else makes this one run past its turn."""
+    folder = publish(shutil.copytree(chats["mistral-nemo"], tmp_path / "model"), "tekken", PLAIN_CHATML)
+    tokenizer = reference(folder)
+    turn, more = (tokenizer(text, add_special_tokens=False).input_ids for text in ("a <| b<|im_end|>", " c"))
+    script = applied(tokenizer, QUESTION)[-2:] + turn + more
+    forbidden = [
+        [*script[: i + 1], other] for i in range(1, len(script) - 1) for other in set(script) - {script[i + 1]}
+    ]
+    settings = {"suppress_tokens": sorted(set(range(2400)) - set(script)), "bad_words_ids": forbidden}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    assert greedy(folder, applied(tokenizer, QUESTION), len(turn + more))[0] == turn + more
+
+    job = ["run", "--model", folder, "--chat", "--question", QUESTION, "--generate", 40]
+    (request,) = report(*job, ranks=2)["requests"]
+    assert (request["generated_ids"], request["text"]) == (turn, "a <| b")
+    assert execute(*job).stdout.startswith("a <| b\n\ntokens")
+
+
 def test_the_last_generated_token_needs_no_position(chats, tmp_path):
     run = ["run", "--model", chats["qwen2"], "--ids-file", write_ids(tmp_path / "ids", [7] * (LIMIT - 2))]
     assert execute(*run, "--generate", 3).returncode == 0

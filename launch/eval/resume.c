@@ -17,9 +17,11 @@ rf_label rf_attempt_digest(const rf_contest *c, int prompt, int method) {
     char settings[sizeof attempt->used + 2 * sizeof(rf_label)];
     snprintf(settings, sizeof settings, "%s %s %s", rf_checkpoint_provenance(c->engine->model).fingerprint,
              attempt->used.text, attempt->calibration.text);
-    const uint64_t digest = hash_text(settings, c->info[prompt].digest);
-    return rf_hex(c->template_kwargs ? hash_text(c->template_kwargs, digest) : digest);
+    return rf_hex(hash_text(settings, c->info[prompt].digest));
 }
+
+/* They may shape the head of a chat, which no digest covers. */
+static const char *kwargs_of(const rf_contest *c) { return c->template_kwargs ? c->template_kwargs : "{}"; }
 
 static rf_provenance provenance_of(const rf_contest *c, const rf_attempt *attempt) {
     rf_provenance provenance = rf_checkpoint_provenance(c->engine->model);
@@ -44,10 +46,11 @@ static bool ran_here(const rf_contest *c, const json_t *record) {
 json_t *rf_attempt_record(const rf_contest *c, int prompt, int method, int question) {
     const rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     // clang-format off
-    json_t *record = json_pack("{si si ss ss so sf sf sf sI sI sb}",
+    json_t *record = json_pack("{si si ss ss ss so sf sf sf sI sI sb}",
         "version", VERSION,
         "question", question,
         "digest", rf_attempt_digest(c, prompt, method).text,
+        "chat_template_kwargs", kwargs_of(c),
         "generation", c->generation.text,
         "hardware", hardware_of(c->engine),
         "seconds", attempt->seconds,
@@ -63,13 +66,14 @@ json_t *rf_attempt_record(const rf_contest *c, int prompt, int method, int quest
 
 rf_status rf_attempt_recall(const rf_contest *c, int prompt, int method, json_t *record) {
     rf_attempt old = *rf_attempt_of(c, prompt, method);
-    const char *digest = NULL, *generation = c->generation.text;
+    const char *digest = NULL, *kwargs = kwargs_of(c), *generation = c->generation.text;
     int version = 0, seen = false;
     old.linear_seconds = NAN;
     // clang-format off
-    const int failed = json_unpack(record, "{si ss s?s sF sF s?F sF sF s?b}",
+    const int failed = json_unpack(record, "{si ss s?s s?s sF sF s?F sF sF s?b}",
         "version", &version,
         "digest", &digest,
+        "chat_template_kwargs", &kwargs,
         "generation", &generation,
         "seconds", &old.seconds,
         "select_seconds", &old.select_seconds,
@@ -80,7 +84,7 @@ rf_status rf_attempt_recall(const rf_contest *c, int prompt, int method, json_t 
     // clang-format on
     if (failed || version != VERSION) return rf_refuse("it was not written by this ringfill.");
     RF_TRY(rf_provenance_check("it", rf_provenance_get(record), provenance_of(c, &old)));
-    if (!rf_same(digest, rf_attempt_digest(c, prompt, method).text))
+    if (!rf_same(digest, rf_attempt_digest(c, prompt, method).text) || !rf_same(kwargs, kwargs_of(c)))
         return rf_refuse("it comes from another question, model or flags.");
     if (!rf_same(generation, c->generation.text)) return rf_refuse("it comes from another generation_config.json.");
 
@@ -115,6 +119,7 @@ static rf_label name_of_job(const rf_contest *c) {
     uint64_t hash = hash_text(c->test, 0);
     hash = hash_text(origin.commit, hash);
     hash = hash_text(origin.dtype, hash);
+    hash = hash_text(kwargs_of(c), hash);
     hash = hash_text(c->generation.text, hash);
     hash = hash_text(rf_checkpoint_provenance(c->engine->model).weights_hash, hash);
     for (int prompt = 0; prompt < c->prompts; prompt++)

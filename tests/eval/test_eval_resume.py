@@ -146,6 +146,12 @@ def test_answers_under_another_penalty_are_not_mixed_in(jobs, talker):
     assert "it comes from another generation_config.json" in refusal(*job, "--out", "out", "--resume")
 
 
+def test_answers_under_another_head_of_the_chat_are_not_mixed_in(jobs):
+    job = [*jobs["tasks"], "--chat", "--out", "out", "--resume", "--chat-template-kwargs"]
+    report(*job, '{"day": "1 May"}')
+    assert "another question, model or flags" in refusal(*job, '{"day": "2 May"}')
+
+
 def test_predictions_of_the_first_release_go_on(talker):
     """It named the file otherwise, recorded less, and kept special tokens."""
     write_lines("vt.4k.jsonl", [question | {"outputs": ["Oslo"]} for question in ruler([2, 3])])

@@ -103,13 +103,12 @@ static phrases settings_of(const rf_contest *c) {
 
 static void set_origin(const rf_contest *c, rf_eval_row *row) {
     const rf_row origin = rf_origin_row(c->engine, &c->origin);
-    const rf_provenance model = rf_checkpoint_provenance(c->engine->model);
     row->test = c->test;
     row->model = c->options->model;
     row->weights = origin.weights;
-    row->fingerprint = model.fingerprint;
-    row->weights_hash = model.weights_hash;
-    row->rope = model.rope_scaling;
+    row->fingerprint = origin.fingerprint;
+    row->weights_hash = origin.weights_hash;
+    row->rope = origin.rope;
     row->hardware = origin.hardware;
     row->device = c->engine->device->name;
     row->ranks = c->engine->seats;

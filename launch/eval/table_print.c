@@ -98,21 +98,46 @@ static void print_view(const rf_table *table, int first, int end, const view *sh
     puts(shown->footnote);
 }
 
-static bool same_heading(const rf_eval_row *a, const rf_eval_row *b) {
-    return rf_same(a->test, b->test) && rf_same(a->model, b->model) && rf_same(a->weights, b->weights) &&
-           rf_same(a->hardware, b->hardware);
+static bool same_job(const rf_eval_row *a, const rf_eval_row *b) {
+    const char *const texts[][2] = {{a->test, b->test},
+                                    {a->model, b->model},
+                                    {a->weights, b->weights},
+                                    {a->hardware, b->hardware},
+                                    {a->device, b->device},
+                                    {a->dtype, b->dtype},
+                                    {a->kernel, b->kernel},
+                                    {a->rope, b->rope},
+                                    {a->settings, b->settings},
+                                    {a->started, b->started},
+                                    {a->weights_hash, b->weights_hash}};
+    for (size_t i = 0; i < RF_COUNT(texts); i++)
+        if (!rf_same(texts[i][0], texts[i][1])) return false;
+    return a->ranks == b->ranks || (isnan(a->ranks) && isnan(b->ranks));
+}
+
+static void print_heading(const rf_eval_row *row) {
+    const char *caveat = rf_caveat(row->weights, row->hardware);
+    rf_line line = {0};
+    rf_line_add(&line, RF_LEFT, "%s, %s%s%s%s", row->model, row->test, caveat[0] ? " (" : "", caveat,
+                caveat[0] ? ")" : "");
+    rf_line_print(&line, &(rf_widths){0});
+
+    const char *const facts[][2] = {{"device", row->device},        {"dtype", row->dtype}, {"kernel", row->kernel},
+                                    {"weights", row->weights_hash}, {"rope", row->rope},   {"settings", row->settings},
+                                    {"started", row->started}};
+    line.count = 0;
+    if (!isnan(row->ranks)) rf_line_add(&line, RF_LEFT, "ranks: %.0f", row->ranks);
+    for (size_t i = 0; i < RF_COUNT(facts); i++)
+        if (facts[i][1][0]) rf_line_add(&line, RF_LEFT, "%s: %s", facts[i][0], facts[i][1]);
+    if (line.count > 0) rf_line_print(&line, &(rf_widths){0});
 }
 
 void rf_eval_print(const rf_table *table) {
     for (int first = 0, end = 0; first < table->count; first = end) {
         const rf_eval_row *row = table->rows[first];
-        while (end < table->count && same_heading(row, table->rows[end])) end++;
-        const char *caveat = rf_caveat(row->weights, row->hardware);
-        rf_line heading = {0};
-        rf_line_add(&heading, RF_LEFT, "%s, %s%s%s%s", row->model, row->test, caveat[0] ? " (" : "", caveat,
-                    caveat[0] ? ")" : "");
+        while (end < table->count && same_job(row, table->rows[end])) end++;
         if (first > 0) putchar('\n');
-        rf_line_print(&heading, &(rf_widths){0});
+        print_heading(row);
         for (const view *shown = views; shown < views + RF_COUNT(views); shown++)
             if (rf_same(row->test, shown->test)) print_view(table, first, end, shown);
     }

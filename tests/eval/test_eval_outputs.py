@@ -67,7 +67,8 @@ def test_rows_are_added_to_those_of_the_first_release(job):
     *old, first, second = (row for row in rows_of(path) if row["version"] == "1")
     assert [{name: row[name] for name in earlier[0]} for row in old] == earlier
     assert plain["fingerprint"] != scaled["fingerprint"] and scaled["rope"] == "linear:factor=2"
-    assert execute("report", path, "--format", "none").stdout.count("\nvt ") == 2
+    *_, unscaled_table, scaled_table = execute("report", path, "--format", "none").stdout.split(", tasks\n")
+    assert "rope" not in unscaled_table and "rope: linear:factor=2" in scaled_table
     with safe_open("map", "numpy") as file:
         assert json.loads(file.metadata()["about"])["weights_hash"] == plain["weights_hash"]
     assert (first["task"], second["task"]) == ("vt", "vt")

@@ -106,64 +106,74 @@ static rf_status check_memory(const rf_contest *c, rf_prompt_info size, rf_outpu
     return status;
 }
 
-static rf_status try_method(rf_contest *c, int prompt, int method, rf_outputs outputs) {
-    rf_attempt *attempt = rf_attempt_of(c, prompt, method);
-    rf_method_setup setup;
-    rf_status status =
-        rf_method_open(c->engine, c->specs[method].text, rf_calibration_for(c, method), c->info[prompt].tokens, &setup);
-    attempt->used = rf_sparsity_describe(&setup.sparsity);
-    attempt->calibration = setup.hash;
-    attempt->prunes = setup.sparsity.mix.of[RF_PRUNER].method != 0;
-    outputs.methods = rf_sparsity_methods(&setup.sparsity);
-    if (status == RF_OK) status = rf_pruning_check(&setup.sparsity, &c->engine->model->config, outputs);
-    if (status == RF_OK && c->engine->world.rank == 0 && setup.calibration.text[0])
-        status = rf_guard_input(&c->guard, "the calibration", setup.calibration.text);
-    rf_method_close(c->engine, &setup);
-    return rf_agree(&c->engine->world, status == RF_OK ? check_memory(c, c->info[prompt], outputs) : status);
-}
-
-static bool same_setup(const rf_attempt *a, const rf_attempt *b) {
-    return rf_same(a->used.text, b->used.text) && rf_same(a->calibration.text, b->calibration.text);
-}
-
-/* The length chooses the calibration, which is dear to read. So this bisects the places in `by_length` between two that
- * have been tried: where those came to the same, so do all between them. */
-static rf_status try_between(rf_contest *c, const int *by_length, int low, int high, int method, rf_outputs outputs) {
-    if (high - low < 2) return RF_OK;
-    const rf_attempt *shortest = rf_attempt_of(c, by_length[low], method);
-    const rf_attempt *longest = rf_attempt_of(c, by_length[high], method);
-    if (same_setup(shortest, longest)) {
-        for (int i = low + 1; i < high; i++) *rf_attempt_of(c, by_length[i], method) = *shortest;
-        return RF_OK;
+/* Gives a setup to the prompts that take it, and checks it at the longest of them. */
+static rf_status take_setup(rf_contest *c, int method, const rf_method_setups *setups, int place, rf_outputs outputs) {
+    const rf_method_setup *setup = &setups->at[place];
+    const rf_attempt attempt = {.used = setup->name,
+                                .calibration = setup->hash,
+                                .calibration_file = (int)c->calibration_files.count,
+                                .prunes = setup->sparsity.mix.of[RF_PRUNER].method != 0};
+    rf_prompt_info longest = {0};
+    for (int prompt = 0; prompt < c->prompts; prompt++) {
+        if (setups->of_prompt[prompt] != place) continue;
+        *rf_attempt_of(c, prompt, method) = attempt;
+        if (c->info[prompt].tokens > longest.tokens) longest = c->info[prompt];
     }
 
-    const int middle = (low + high) / 2;
-    RF_TRY(try_method(c, by_length[middle], method, outputs));
-    RF_TRY(try_between(c, by_length, low, middle, method, outputs));
-    return try_between(c, by_length, middle, high, method, outputs);
+    if (c->calibrated[method]) RF_TRY(RF_PUSH(&c->calibration_files, setup->calibration));
+    if (c->calibrated[method] && c->engine->world.rank == 0)
+        RF_TRY(rf_guard_input(&c->guard, "the calibration", setup->calibration.text));
+    outputs.methods = rf_sparsity_methods(&setup->sparsity);
+    RF_TRY(rf_pruning_check(&setup->sparsity, &c->engine->model->config, outputs));
+    return check_memory(c, longest, outputs);
 }
 
-static int shorter(const void *left, const void *right, void *context) {
-    const rf_prompt_info *info = context;
-    const int a = *(const int *)left, b = *(const int *)right;
-    return info[a].tokens != info[b].tokens ? info[a].tokens - info[b].tokens : b - a;
+/* tokens: [prompts]. begun_with: as rf_method_options has it. */
+static rf_status set_up(rf_contest *c, int method, const int *tokens, json_t *begun_with, rf_outputs outputs) {
+    const rf_method_options options = {.attention = c->specs[method].text,
+                                       .calibration = c->calibrated[method] ? c->options->calibration : NULL,
+                                       .begun_with = begun_with};
+    rf_method_setups setups;
+    rf_status status = rf_setups_open(c->engine, &options, tokens, c->prompts, &setups);
+    for (int place = 0; place < setups.count && status == RF_OK; place++)
+        status = rf_agree(&c->engine->world, take_setup(c, method, &setups, place, outputs));
+    rf_setups_close(c->engine, &setups);
+    return status;
 }
 
-static void silence_engine(const rf_contest *c) {
-    c->engine->callbacks = (rf_callbacks){.failure = c->callbacks.failure, .user = c->callbacks.user};
+static json_t *chosen_calibrations(const rf_contest *c, int method) {
+    json_t *hashes = json_object();
+    for (int prompt = 0; prompt < c->prompts && c->calibrated[method]; prompt++)
+        json_object_set_new(hashes, rf_attempt_of(c, prompt, method)->calibration.text, json_true());
+    return hashes;
 }
 
-/* Only the longest prompt's warnings are passed on. */
-static rf_status try_methods(rf_contest *c, int *by_length, rf_outputs outputs) {
-    for (int i = 0; i < c->prompts; i++) by_length[i] = i;
-    qsort_r(by_length, (size_t)c->prompts, sizeof *by_length, shorter, c->info);
-    c->longest = by_length[c->prompts - 1];
-    for (int method = 0; method < c->methods; method++) RF_TRY(try_method(c, c->longest, method, outputs));
-    silence_engine(c);
-    for (int method = 0; method < c->methods && c->prompts > 1; method++) {
-        RF_TRY(try_method(c, by_length[0], method, outputs));
-        RF_TRY(try_between(c, by_length, 0, c->prompts - 1, method, outputs));
+/* Whether the cache has a newer calibration in place of one that the method began with. */
+static bool was_calibrated_again(const rf_contest *c, int method) {
+    json_t *chosen = chosen_calibrations(c, method);
+    const size_t count = json_object_size(chosen);
+    json_object_update(chosen, c->calibrations[method]);
+    const bool again = json_object_size(chosen) > count;
+    json_decref(chosen);
+    return again && !c->options->calibration;
+}
+
+static rf_status check_method(rf_contest *c, int method, const int *tokens, rf_outputs outputs) {
+    RF_TRY(set_up(c, method, tokens, NULL, outputs));
+    bool again = was_calibrated_again(c, method);
+    RF_TRY(rf_broadcast(&c->engine->world, 0, &again, sizeof again));
+    if (again) RF_TRY(set_up(c, method, tokens, c->calibrations[method], outputs));
+    json_decref(c->calibrations[method]);
+    c->calibrations[method] = chosen_calibrations(c, method);
+    return RF_OK;
+}
+
+static rf_status check_methods(rf_contest *c, int *tokens, rf_outputs outputs) {
+    for (int prompt = 0; prompt < c->prompts; prompt++) {
+        tokens[prompt] = c->info[prompt].tokens;
+        if (tokens[prompt] > tokens[c->longest]) c->longest = prompt;
     }
+    for (int method = 0; method < c->methods; method++) RF_TRY(check_method(c, method, tokens, outputs));
     return RF_OK;
 }
 
@@ -174,11 +184,10 @@ rf_status rf_contest_check(rf_contest *c, rf_outputs outputs) {
     RF_TRY(rf_agree(world, c->info ? RF_OK : RF_NEW(c->info, c->prompts)));
     RF_TRY(rf_broadcast(world, 0, c->info, (size_t)c->prompts * sizeof *c->info));
     RF_TRY(rf_agree(world, RF_NEW(c->attempts, (int64_t)c->prompts * c->methods)));
-    int *by_length = NULL;
-    rf_status status = rf_agree(world, RF_NEW(by_length, c->prompts));
-    if (status == RF_OK && by_length) status = try_methods(c, by_length, outputs);
-    c->engine->callbacks = c->callbacks;
-    free(by_length);
+    int *tokens = NULL;
+    rf_status status = rf_agree(world, RF_NEW(tokens, c->prompts));
+    if (status == RF_OK && tokens) status = check_methods(c, tokens, outputs);
+    free(tokens);
     return status;
 }
 
@@ -187,7 +196,8 @@ rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **res
     rf_method_setup setup;
     rf_pass pass = {0};
     rf_status status =
-        rf_method_open(engine, c->specs[heat->method].text, rf_calibration_for(c, heat->method), heat->tokens, &setup);
+        rf_method_open(engine, c->specs[heat->method].text, rf_calibration_for(c, heat->like, heat->method),
+                       c->info[heat->like].tokens, &setup);
     if (status == RF_OK) status = rf_pass_open(engine, heat->prompt, &setup.sparsity, heat->outputs, &pass);
     if (status == RF_OK) status = rf_pass_run(engine, &pass, &heat->observer);
     if (status == RF_OK && result) status = rf_collect_result(engine, &pass, &setup, result);
@@ -208,7 +218,7 @@ static void show_progress(const rf_contest *c) {
 rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
     const size_t attempts = (size_t)c->prompts * (size_t)c->methods;
     RF_TRY(rf_broadcast(&c->engine->world, 0, c->attempts, attempts * sizeof *c->attempts));
-    silence_engine(c);
+    c->engine->callbacks = (rf_callbacks){.failure = c->callbacks.failure, .user = c->callbacks.user};
     for (int prompt = 0; prompt < c->prompts; prompt++)
         for (int method = 0; method < c->methods; method++)
             c->tokens_to_run += rf_attempt_of(c, prompt, method)->done ? 0 : c->info[prompt].tokens;
@@ -220,9 +230,22 @@ rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
     for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
         prompt.ids[i] = (int32_t)(rf_random_bits(0, (uint64_t)i) % (uint64_t)c->engine->model->config.vocabulary);
     for (int method = 0; method < c->methods && status == RF_OK; method++)
-        status = rf_contest_prefill(c, &(rf_heat){&prompt, tokens, method, .outputs = outputs}, NULL);
+        status = rf_contest_prefill(c, &(rf_heat){&prompt, c->longest, method, .outputs = outputs}, NULL);
     free(prompt.ids);
     show_progress(c);
+    return status;
+}
+
+/* Notes whether the calibration was fitted on this text. */
+static rf_status check_calibration(const rf_contest *c, int prompt, int method, const int32_t *ids, const char *hash) {
+    rf_attempt *attempt = rf_attempt_of(c, prompt, method);
+    const char *path = rf_calibration_for(c, prompt, method);
+    if (!rf_same(hash, attempt->calibration.text)) return rf_fail("%s changed during the evaluation.", path);
+    rf_calibration calibration;
+    const rf_status status = rf_calibration_load(path, c->engine->model, &calibration);
+    attempt->seen =
+        status == RF_OK && rf_calibration_overlap(&calibration, ids, c->info[prompt].tokens) > RF_SEEN_SHARE;
+    rf_calibration_free(&calibration);
     return status;
 }
 
@@ -237,8 +260,7 @@ rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t
     attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->seats;
     c->tokens_run += c->info[prompt].tokens;
     show_progress(c);
-    (void)ids;
-    return RF_OK;
+    return c->calibrated[method] ? check_calibration(c, prompt, method, ids, result->calibration_hash) : RF_OK;
 }
 
 rf_status rf_contest_close(rf_contest *c, rf_status status) {
@@ -247,6 +269,8 @@ rf_status rf_contest_close(rf_contest *c, rf_status status) {
     c->engine->callbacks = c->callbacks;
     if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_contest_save_rows(c) : RF_OK);
     rf_guard_close(&c->guard);
+    for (int method = 0; method < c->methods; method++) json_decref(c->calibrations[method]);
+    free(c->calibration_files.at);
     free(c->template_kwargs);
     free(c->info);
     free(c->attempts);

@@ -6,11 +6,13 @@
 #include "launch/outputs.h"
 #include "launch/result.h"
 #include "launch/study/origin.h"
+#include "model/tokenizer/lists.h"
 
 /* One method on one prompt. All ranks know what the method came to at that length; only rank 0 need know the rest. */
 typedef struct {
     rf_sparsity_name used;
     rf_label calibration; /* its hash, or empty */
+    int calibration_file; /* its place among the contest's */
     bool prunes;
 
     bool done;
@@ -37,10 +39,12 @@ typedef struct {
     rf_guard guard;
     char *template_kwargs; /* as they are used, or NULL */
     rf_label generation;   /* a hash of the model's rules for answers; empty where none are generated */
+    json_t *calibrations[RF_MOST_CONTENDERS]; /* the keys are the hashes of a method's; set them for one that resumes */
 
     int methods; /* the first is dense */
     rf_sparsity_name specs[RF_MOST_CONTENDERS];
     bool calibrated[RF_MOST_CONTENDERS];
+    RF_LIST(rf_path) calibration_files; /* chosen once, so that a new one in the cache changes nothing */
     int map_layer, map_head;
 
     int prompts, longest; /* the first prompt of the greatest length */
@@ -60,8 +64,9 @@ static inline int rf_method_at_turn(const rf_contest *c, int prompt, int turn) {
     return prompt % 2 == 0 ? turn : c->methods - 1 - turn;
 }
 
-static inline const char *rf_calibration_for(const rf_contest *c, int method) {
-    return c->calibrated[method] ? c->options->calibration : NULL;
+static inline const char *rf_calibration_for(const rf_contest *c, int prompt, int method) {
+    return c->calibrated[method] ? c->calibration_files.at[rf_attempt_of(c, prompt, method)->calibration_file].text
+                                 : NULL;
 }
 
 /* These are collective, and come in this order. Close a contest after a failure too. */
@@ -78,11 +83,11 @@ rf_status rf_contest_check(rf_contest *c, rf_outputs outputs);
  * prompt. From here on the engine is silent. */
 rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs);
 
-/* One prefill of ids that all ranks hold. The method is set up for `tokens`. `after` is called on the ranks that took
- * part, while the pass is open. All pointers but the prompt may be NULL. */
+/* One prefill of ids that all ranks hold. The method is set up as for the prompt `like`. `after` is called on the ranks
+ * that took part, while the pass is open. All pointers but the prompt may be NULL. */
 typedef struct {
     const rf_prompt *prompt;
-    int tokens, method;
+    int like, method;
     rf_outputs outputs;
     rf_observer observer;
     rf_status (*after)(void *context, const rf_prefill *prefill);

@@ -61,7 +61,7 @@ static rf_status take_map(rf_contest *c, const rf_prompt *prompt, survey *s) {
     s->map = shape_of(c->methods, (int)prompt->count);
     RF_TRY(rf_agree(world, RF_NEW(s->map.bits, words_of(&s->map))));
     for (; s->method < c->methods; s->method++) {
-        const rf_heat heat = {prompt, (int)prompt->count, s->method, .outputs.kept_tiles = true,
+        const rf_heat heat = {prompt, c->longest, s->method, .outputs.kept_tiles = true,
                               .observer = {.layer_done = copy_rows, .context = s}};
         RF_TRY(rf_contest_prefill(c, &heat, NULL));
     }

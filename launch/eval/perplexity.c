@@ -152,7 +152,7 @@ static rf_status run_method(job *j, int prompt, int method, prediction *own) {
     rf_world *world = &c->engine->world;
     const int text = text_of(j, prompt);
     const rf_heat heat = {.prompt = &j->texts.at[text],
-                          .tokens = c->info[prompt].tokens,
+                          .like = prompt,
                           .method = method,
                           .outputs = EVERY_TOKEN,
                           .observer.context = &own->states,

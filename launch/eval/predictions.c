@@ -1,6 +1,7 @@
 #include "launch/eval/predictions.h"
 
 #include <ctype.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/provenance.h"
@@ -16,6 +17,16 @@ static rf_attempt *attempt_at(const rf_predictions *p, int question) {
 /* LongBench v2's "pred" is the letter alone. */
 static const char *answer_field(const rf_task_file *file) {
     return file->format == RF_LONGBENCH_V2 ? "response" : "pred";
+}
+
+/* That of a file's first line, or NULL. The caller releases it. */
+static json_t *first_record(const char *path) {
+    struct stat facts;
+    if (stat(path, &facts) != 0 || !S_ISREG(facts.st_mode)) return NULL;
+    json_t *line = json_load_file(path, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL);
+    json_t *record = json_incref(json_object_get(line, "ringfill"));
+    json_decref(line);
+    return record;
 }
 
 /* ---- Lines of the first release, which have no provenance ---- */
@@ -37,12 +48,11 @@ static rf_status drop_special_tokens(const rf_tokenizer *tokenizer, const char *
 
 /* It named the file by the task's file alone, up to the first dot. */
 static bool starts_with_our_question(const rf_predictions *p, const char *path) {
-    json_t *line = json_load_file(path, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL);
-    const json_t *record = json_object_get(line, "ringfill");
+    json_t *record = first_record(path);
     const char *digest = json_string_value(json_object_get(record, "digest"));
     const bool ours = digest && is_of_first_release(record) &&
                       rf_same(digest, rf_attempt_digest(p->contest, p->first, p->method).text);
-    json_decref(line);
+    json_decref(record);
     return ours;
 }
 
@@ -75,12 +85,28 @@ static rf_status take_line(void *context, int number, json_t *line) {
     return status;
 }
 
-static rf_status find_path(const rf_predictions *p, rf_path *path) {
+static rf_status folder_of(const rf_predictions *p, rf_path *folder) {
     rf_sparsity_name method = p->contest->specs[p->method];
     for (char *c = method.text; *c; c++)
         if (!isalnum((unsigned char)*c) && !strchr("+=.,-", *c)) *c = '_';
+    return rf_path_format(folder, "%s/%s", p->contest->options->out, method.text);
+}
+
+rf_status rf_predictions_find_calibrations(const rf_predictions *p) {
+    rf_path folder, path;
+    RF_TRY(folder_of(p, &folder));
+    RF_TRY(rf_path_format(&path, "%s/%s.jsonl", folder.text, p->file->name));
+    json_t **calibrations = &p->contest->calibrations[p->method];
+    if (!*calibrations) *calibrations = json_object();
+    json_t *record = first_record(path.text);
+    json_object_update(*calibrations, json_object_get(record, "calibrations"));
+    json_decref(record);
+    return RF_OK;
+}
+
+static rf_status find_path(const rf_predictions *p, rf_path *path) {
     rf_path folder, earlier;
-    RF_TRY(rf_path_format(&folder, "%s/%s", p->contest->options->out, method.text));
+    RF_TRY(folder_of(p, &folder));
     RF_TRY(rf_make_folders(folder.text));
     RF_TRY(rf_path_format(path, "%s/%s.jsonl", folder.text, p->file->name));
     if (access(path->text, F_OK) == 0) return RF_OK;

@@ -16,6 +16,9 @@ typedef struct {
     bool empty;
 } rf_predictions;
 
+/* Before the contest is checked: tells it the calibrations with which these predictions were begun. */
+rf_status rf_predictions_find_calibrations(const rf_predictions *p);
+
 /* With --resume it fills in the attempts that the file holds; without, it refuses a file that holds any. Close it after
  * a failure too. */
 rf_status rf_predictions_open(rf_predictions *p);

@@ -78,7 +78,7 @@ static rf_status answer(rf_contest *c, const rf_quiz *quiz, int question, int me
     const rf_run_options run = {
         .input = {.ids = prompt->ids, .id_count = prompt->count, .generate = c->info[question].generate},
         .attention = c->specs[method].text,
-        .calibration = rf_calibration_for(c, method)};
+        .calibration = rf_calibration_for(c, question, method)};
     rf_result *result = NULL;
     RF_TRY(rf_run(c->engine, &run, &result));
     const rf_status status = world->rank == 0 ? take_answer(c, quiz, question, method, prompt, result) : RF_OK;

@@ -61,6 +61,7 @@ json_t *rf_attempt_record(const rf_contest *c, int prompt, int method, int quest
         "calibrated_on", attempt->seen);
     // clang-format on
     rf_provenance_put(provenance_of(c, attempt), record);
+    if (c->calibrated[method]) json_object_set(record, "calibrations", c->calibrations[method]);
     return record;
 }
 

@@ -4,9 +4,6 @@
 
 #include "launch/eval/contest.h"
 
-/* By how much a speed-up may pass what the kept tiles explain, and the times of equal work may differ. */
-static const double TILES_SLACK = 1.1, LOAD_SLACK = 1.2;
-
 typedef struct {
     int samples, longest;
     double tokens, dense_tiles, tiles_scored, tiles_kept;
@@ -72,11 +69,11 @@ __attribute__((format(printf, 2, 3))) static void add_phrase(phrases *list, cons
 /* Why a row's figures cannot be trusted. */
 static phrases doubts_of(const sums *s) {
     phrases doubts = {.separator = "; "};
-    if (s->seen) add_phrase(&doubts, "calibrated on this text");
-    if (s->scores.weight > 0 && s->dense_score == 0) add_phrase(&doubts, "dense scores 0");
-    if (s->seconds.x * TILES_SLACK < s->least_seconds) add_phrase(&doubts, "tiles do not explain the speed-up");
-    if (s->dense_linear > LOAD_SLACK * s->own_linear || s->own_linear > LOAD_SLACK * s->dense_linear)
-        add_phrase(&doubts, "load changed");
+    if (s->seen) add_phrase(&doubts, RF_CALIBRATED_ON_IT);
+    if (s->scores.weight > 0 && s->dense_score == 0) add_phrase(&doubts, RF_DENSE_SCORES_0);
+    if (s->seconds.x * RF_TILES_SLACK < s->least_seconds) add_phrase(&doubts, RF_TILES_DO_NOT_EXPLAIN);
+    if (s->dense_linear > RF_LOAD_SLACK * s->own_linear || s->own_linear > RF_LOAD_SLACK * s->dense_linear)
+        add_phrase(&doubts, RF_LOAD_CHANGED);
     return doubts;
 }
 

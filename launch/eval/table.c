@@ -48,5 +48,20 @@ static const rf_column columns[] = {
     {0},
 };
 
-const rf_table_format rf_eval_format = {
-    .command = "eval", .landmark = "speedup_low", .version = 1, .row_bytes = sizeof(rf_eval_row), .columns = columns};
+/* The first release, whose rows have no hash of the weights, marked none. Their cells show two of the reasons. */
+static rf_status mark_if_unsound(void *read) {
+    rf_eval_row *row = read;
+    if (row->weights_hash[0] || row->unsound[0]) return RF_OK;
+    const bool at_zero = !rf_same(row->test, "perplexity") && row->score.value == row->change.value;
+    const bool too_fast = row->speedup.value * row->kept_share > RF_TILES_SLACK;
+    if (at_zero) row->unsound = RF_DENSE_SCORES_0;
+    if (too_fast) row->unsound = at_zero ? RF_DENSE_SCORES_0 "; " RF_TILES_DO_NOT_EXPLAIN : RF_TILES_DO_NOT_EXPLAIN;
+    return RF_OK;
+}
+
+const rf_table_format rf_eval_format = {.command = "eval",
+                                        .landmark = "speedup_low",
+                                        .version = 1,
+                                        .row_bytes = sizeof(rf_eval_row),
+                                        .columns = columns,
+                                        .check = mark_if_unsound};

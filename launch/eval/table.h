@@ -8,6 +8,16 @@
 /* The task of the rows that sum up the others. */
 #define RF_ALL_TASKS "all"
 
+/* Why a row is unsound. */
+#define RF_CALIBRATED_ON_IT "calibrated on this text"
+#define RF_DENSE_SCORES_0 "dense scores 0"
+#define RF_TILES_DO_NOT_EXPLAIN "tiles do not explain the speed-up"
+#define RF_LOAD_CHANGED "load changed"
+
+/* By how much a speed-up may pass what the kept tiles explain, and the times of equal work may differ. */
+#define RF_TILES_SLACK 1.1
+#define RF_LOAD_SLACK 1.2
+
 /* An empty cell is "" or NaN. An estimate takes three columns: NAME, NAME_low and NAME_high. */
 typedef struct {
     double version;

@@ -35,6 +35,19 @@ static rf_status read_files(job *j) {
     return rf_task_tell_apart(j->files, j->file_count);
 }
 
+static rf_status list_predictions(job *j) {
+    rf_contest *c = &j->contest;
+    RF_TRY(RF_NEW(j->predictions, j->file_count * c->methods));
+    for (int first = 0, i = 0; i < j->file_count; first += j->files[i++].count) {
+        for (int method = 0; method < c->methods; method++) {
+            rf_predictions *p = &j->predictions[i * c->methods + method];
+            *p = (rf_predictions){.contest = c, .file = &j->files[i], .first = first, .method = method};
+            if (c->options->resume) RF_TRY(rf_predictions_find_calibrations(p));
+        }
+    }
+    return RF_OK;
+}
+
 static rf_status prepare(void *context) {
     job *j = context;
     rf_contest *c = &j->contest;
@@ -51,20 +64,13 @@ static rf_status prepare(void *context) {
         }
     }
     if (cut > 0) rf_engine_note(c->engine, "the middle is cut from %d of the %d prompts.", cut, c->prompts);
-    return RF_OK;
+    return o->out ? list_predictions(j) : RF_OK;
 }
 
 static rf_status open_predictions(void *context) {
     job *j = context;
-    rf_contest *c = &j->contest;
-    RF_TRY(RF_NEW(j->predictions, j->file_count * c->methods));
-    for (int first = 0, i = 0; i < j->file_count; first += j->files[i++].count) {
-        for (int method = 0; method < c->methods; method++) {
-            rf_predictions *p = &j->predictions[i * c->methods + method];
-            *p = (rf_predictions){.contest = c, .file = &j->files[i], .first = first, .method = method};
-            RF_TRY(rf_predictions_open(p));
-        }
-    }
+    const rf_contest *c = &j->contest;
+    for (int i = 0; i < j->file_count * c->methods; i++) RF_TRY(rf_predictions_open(&j->predictions[i]));
     rf_contest_note_recalled(c, c->options->out, "answers");
     return RF_OK;
 }

@@ -127,3 +127,40 @@ def test_a_speed_up_must_come_from_the_tiles(job, method, seconds, linear_second
         record["seconds"], record["linear_seconds"] = times
         write_lines(f"out/{folder}/vt.jsonl", [line | {"pred": "41"}])
     assert [row["unsound"] for row in report(*job)["rows"]] == [None, expected]
+
+
+def test_rows_of_the_first_release_are_marked_by_their_cells():
+    rows = rows_of(Path(__file__).with_name("version-1.csv"))
+    sound = next(row for row in rows if row["test"] == "needle" and not row["depth"] and row["attention"] != "dense")
+    sound |= {"score": 0, "change": -50, "speedup": 1.9, "kept_share": 0.5}
+    with open("rows.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, list(sound))
+        writer.writeheader()
+        writer.writerows([sound, sound | {"score": 50, "change": 50}, sound | {"speedup": 2.42, "kept_share": 1}])
+    lines = execute("report", "rows.csv", "--format", "none").stdout.splitlines()
+    marks = [line.partition("UNSOUND: ")[2] for line in lines if sound["attention"] in line]
+    assert marks == ["", "dense scores 0", "tiles do not explain the speed-up"]
+
+
+def test_the_text_that_was_calibrated_on_is_unsound(llama, prompt):
+    seen, new = ([int(token) for token in prompt(700, seed)] for seed in (1, 2))
+    for name, ids in {"sample": seen, "part": seen[37:600], "new": new}.items():
+        Path(name).write_text(json.dumps(ids))
+    report("calibrate", "--model", llama, "--ids-file", "sample", "--keep", 2)
+    texts = ["--ids-file", "part", "--ids-file", "new"]
+    rows = report("eval", "perplexity", "--model", llama, *texts, "--attention", "bsfa:keep=2", "--attention", WINDOW)[
+        "rows"
+    ]
+    marked = [(row["task"], row["attention"]) for row in rows if "calibrated on this text" in doubts(row)]
+    assert marked == [("part", "bsfa:keep=2"), ("all", "bsfa:keep=2")]
+
+
+def test_needles_that_were_calibrated_on_are_unsound(talker):
+    grid = ["eval", "needle", "--model", talker, "--length", 700, *GRID[2:]]
+    execute(*grid, "--prompts-out", "samples.jsonl")
+    report("calibrate", "--model", talker, "--batch", "samples.jsonl", "--keep", 2)
+    for seed in (0, 1):
+        row = pick(
+            report(*grid, "--seed", seed, "--attention", "bsfa:keep=2")["rows"], depth=None, attention="bsfa:keep=2"
+        )
+        assert ("calibrated on this text" in doubts(row)) == (seed == 0)

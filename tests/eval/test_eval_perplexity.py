@@ -125,14 +125,12 @@ def test_bad_input_is_refused(flags, more, words):
     assert words in refusal(*flags, *more)
 
 
-def test_a_calibration_is_checked_at_every_length(llama, prompt):
-    """The cache's file for the middle text alone lacks the level."""
-    texts = []
+def test_each_text_takes_the_calibration_of_its_length(llama, prompt):
+    """The cache's file for the middle text lacks the level, so the next longer one serves it."""
+    texts, hashes = [], []
     for tokens, keep in [(300, 2), (400, 1), (600, 2)]:
         text = ["--ids-file", write_ids(Path(str(tokens)), prompt(tokens))]
-        report("calibrate", "--model", llama, *text, "--keep", keep)
+        hashes.append(report("calibrate", "--model", llama, *text, "--keep", keep)["hash"])
         texts += text
-    done = execute("eval", "perplexity", "--model", llama, *texts, "--attention", BSFA, "--csv", "rows.csv")
-    assert done.returncode == 2 and "-400.safetensors" in done.stderr and not Path("rows.csv").exists()
-    rows = report("eval", "perplexity", "--model", llama, *texts[:2], *texts[4:], "--attention", BSFA)["rows"]
-    assert len({row["calibration"] for row in rows if row["attention"] == BSFA}) == 2
+    rows = report("eval", "perplexity", "--model", llama, *texts, "--attention", BSFA)["rows"]
+    assert [row["calibration"] for row in rows if row["attention"] == BSFA] == [hashes[i] for i in (0, 2, 2, 2)]

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from eval.samples import read_lines, ruler, story, write_lines
-from harness import command, environment, execute, refusal, report
+from harness import command, environment, execute, refusal, report, write_ids
 
 METHODS = ["--attention", "window:sink=0,local=64", "--attention", "window:sink=64,local=128"]
 TIMED = ("seconds", "select_seconds", "speedup", "speedup_low", "speedup_high", "unsound", "started")
@@ -150,6 +150,20 @@ def test_answers_under_another_head_of_the_chat_are_not_mixed_in(jobs):
     job = [*jobs["tasks"], "--chat", "--out", "out", "--resume", "--chat-template-kwargs"]
     report(*job, '{"day": "1 May"}')
     assert "another question, model or flags" in refusal(*job, '{"day": "2 May"}')
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_predictions_go_on_with_the_calibration_that_they_began_with(jobs, talker, prompt, ranks):
+    def calibrate(seed):
+        sample = write_ids(Path("sample"), prompt(600, seed))
+        return report("calibrate", "--model", talker, "--ids-file", sample, "--keep", 2)["hash"]
+
+    job = [*jobs["tasks"][: -len(METHODS)], "--attention", "bsfa:keep=2"]
+    first = calibrate(1)
+    report(*job, "--samples", 1, "--out", "out")
+    second = calibrate(2)
+    assert report(*job, "--out", "out", "--resume", ranks=ranks)["rows"][1]["calibration"] == first
+    assert report(*job)["rows"][1]["calibration"] == second != first
 
 
 def test_predictions_of_the_first_release_go_on(talker):

@@ -109,6 +109,7 @@ static void set_origin(const rf_contest *c, rf_eval_row *row) {
     row->hardware = origin.hardware;
     row->device = c->engine->device->name;
     row->ranks = c->engine->seats;
+    row->threads = c->engine->device->on_host ? (double)c->engine->threads : NAN;
     row->dtype = origin.dtype;
     row->kernel = origin.kernel;
     row->started = origin.started;

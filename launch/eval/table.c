@@ -6,7 +6,8 @@ static const char *const tests[] = {"perplexity", "needle", "tasks", NULL};
 
 // clang-format off
 #define FIELD(field) .name = #field, .offset = offsetof(rf_eval_row, field)
-#define BOUND(field, side) .name = #field "_" #side, .offset = offsetof(rf_eval_row, field.side)
+#define BOUND(field, side) .name = #field "_" #side, \
+    .offset = offsetof(rf_eval_row, field) + offsetof(rf_estimate, side)
 #define ESTIMATE(field, type) {FIELD(field), type}, {BOUND(field, low), type}, {BOUND(field, high), type}
 // clang-format on
 
@@ -41,6 +42,7 @@ static const rf_column columns[] = {
     {FIELD(hardware), RF_TEXT, .needed = true, rf_hardware_names},
     {FIELD(device), RF_TEXT},
     {FIELD(ranks), RF_WHOLE},
+    {FIELD(threads), RF_WHOLE},
     {FIELD(dtype), RF_TEXT},
     {FIELD(kernel), RF_TEXT},
     {FIELD(started), RF_TEXT},

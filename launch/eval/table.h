@@ -32,7 +32,7 @@ typedef struct {
 
     const char *settings, *attention_used, *calibration, *weights, *fingerprint, *weights_hash, *rope;
     const char *hardware, *device;
-    double ranks;
+    double ranks, threads;
     const char *dtype, *kernel, *started, *commit;
 } rf_eval_row;
 

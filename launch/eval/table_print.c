@@ -98,6 +98,8 @@ static void print_view(const rf_table *table, int first, int end, const view *sh
     puts(shown->footnote);
 }
 
+static bool same_count(double a, double b) { return a == b || (isnan(a) && isnan(b)); }
+
 static bool same_job(const rf_eval_row *a, const rf_eval_row *b) {
     const char *const texts[][2] = {{a->test, b->test},
                                     {a->model, b->model},
@@ -112,7 +114,7 @@ static bool same_job(const rf_eval_row *a, const rf_eval_row *b) {
                                     {a->weights_hash, b->weights_hash}};
     for (size_t i = 0; i < RF_COUNT(texts); i++)
         if (!rf_same(texts[i][0], texts[i][1])) return false;
-    return a->ranks == b->ranks || (isnan(a->ranks) && isnan(b->ranks));
+    return same_count(a->ranks, b->ranks) && same_count(a->threads, b->threads);
 }
 
 static void print_heading(const rf_eval_row *row) {
@@ -127,6 +129,7 @@ static void print_heading(const rf_eval_row *row) {
                                     {"started", row->started}};
     line.count = 0;
     if (!isnan(row->ranks)) rf_line_add(&line, RF_LEFT, "ranks: %.0f", row->ranks);
+    if (!isnan(row->threads)) rf_line_add(&line, RF_LEFT, "threads: %.0f", row->threads);
     for (size_t i = 0; i < RF_COUNT(facts); i++)
         if (facts[i][1][0]) rf_line_add(&line, RF_LEFT, "%s: %s", facts[i][0], facts[i][1]);
     if (line.count > 0) rf_line_print(&line, &(rf_widths){0});

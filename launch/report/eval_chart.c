@@ -23,6 +23,7 @@ enum {
 
     DEVICE,
     RANKS,
+    THREADS,
     DTYPE,
     KERNEL,
     ROPE,
@@ -63,6 +64,7 @@ static void put_traits(rf_traits *traits, int i, const rf_eval_row *row) {
 
     rf_trait_put(traits, i, DEVICE, "", rf_same(row->device, "cpu") ? "CPU" : row->device);
     put_count(traits, i, RANKS, row->ranks, "rank", "ranks");
+    put_count(traits, i, THREADS, row->threads, "thread", "threads");
     rf_trait_put(traits, i, DTYPE, "", row->dtype);
     rf_trait_put(traits, i, KERNEL, "kernel ", row->kernel);
     rf_trait_put(traits, i, ROPE, "RoPE ", row->rope);
@@ -98,6 +100,7 @@ static void drop_implied_traits(rf_traits *traits, rf_trait_set panel, rf_trait_
     rf_trait_drop_if_implied(traits, ROPE, T(MODEL), 0);
     rf_trait_drop_if_implied(traits, KERNEL, 0, T(DEVICE));
     rf_trait_drop_if_implied(traits, DTYPE, 0, 0);
+    rf_trait_drop_if_implied(traits, THREADS, 0, T(DEVICE) | T(RANKS));
     rf_trait_drop_if_implied(traits, RANKS, 0, 0);
     rf_trait_drop_if_implied(traits, DEVICE, 0, 0);
 }

@@ -60,7 +60,7 @@ def test_no_output_replaces_a_calibration_that_the_cache_gave(talker):
 def test_rows_are_added_to_those_of_the_first_release(job):
     path = shutil.copy(Path(__file__).with_name("version-1.csv"), "rows.csv")
     earlier = [row for row in rows_of(path) if row["version"] == "1"]
-    (plain,) = report(*job, "--csv", path)["rows"]
+    (plain,) = report(*job, "--csv", path, "--threads", 3)["rows"]
     (scaled,) = report(*job, "--csv", path, "--rope-scaling", "linear:factor=2", "--map", "0,0", "--map-out", "map")[
         "rows"
     ]
@@ -71,7 +71,7 @@ def test_rows_are_added_to_those_of_the_first_release(job):
     assert "rope" not in unscaled_table and "rope: linear:factor=2" in scaled_table
     with safe_open("map", "numpy") as file:
         assert json.loads(file.metadata()["about"])["weights_hash"] == plain["weights_hash"]
-    assert (first["task"], second["task"]) == ("vt", "vt")
+    assert (first["task"], second["task"]) == ("vt", "vt") and plain["threads"] == 3
 
 
 def test_a_job_that_is_done_adds_its_rows_once(job):

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Tries a new cluster, with no model or text to fetch: `ringfill doctor`, then one rank against all, dense and BSFA.
+# Tries a new cluster, with no model or text to fetch: `ringfill doctor`, then one rank against all, on a prefill,
+# dense and with BSFA, on a batch and on generation.
 #     sbatch launch/slurm/acceptance.sh
-# The log ends in PASSED or FAILED. Flags, such as --transport mpi, go to every step.
+# The log ends in PASSED or FAILED. Flags, such as --transport mpi, go to every step; --out names the table.
 # docs/clusters.md explains RINGFILL, LAUNCHER, LENGTH and MODEL.
 #SBATCH --job-name=ringfill-acceptance
 #SBATCH --output=%x-%j.out
@@ -12,24 +13,100 @@ ringfill=${RINGFILL:-build/bin/ringfill}
 read -ra launcher <<<"${LAUNCHER:-srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none}"
 # Slurm 22.05 does not pass this on to srun. Under mpirun it would confine each host's daemon, and so all its ranks.
 [[ ${launcher[0]} != *srun ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+# Jobs of Open MPI 4 that share a TMPDIR can remove each other's session folder. Slurm makes this one on the other nodes.
+TMPDIR=$(mktemp -d -t "ringfill-${SLURM_JOB_ID:-$$}.XXXX") && export TMPDIR
 ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))}
 
 step="the set-up"
-trap 'if (($? == 0)); then echo PASSED; else echo "FAILED in $step"; fi' EXIT
-model=${MODEL:-random:llama-3.2-1b}
-tokens=$(numfmt --from=iec "${LENGTH:-32K}")
+trap 'if (($? == 0)); then echo PASSED; else echo "FAILED in $step"; fi; rm -rf "$TMPDIR"' EXIT
 folder=acceptance-$SLURM_JOB_ID
+model=${MODEL:-random:llama-3.2-1b} length=${LENGTH:-32K} table=$folder/table.csv
+flags=()
+while (($#)); do # the user's flags win
+    case $1 in
+    --model=* | --length=* | --out=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+    --model) model=${2:?$1 needs a value} && shift 2 ;;
+    --length) length=${2:?$1 needs a value} && shift 2 ;;
+    --out) table=${2:?$1 needs a value} && shift 2 ;;
+    *) flags+=("$1") && shift ;;
+    esac
+done
+set -- ${flags[@]+"${flags[@]}"}
+
+# ids COUNT SEED: a list with commas.
+ids() { awk -v count="$1" -v seed="$2" 'BEGIN { srand(seed); while (count--) print int(rand() * 512) }' | paste -sd,; }
+
+tokens=$(numfmt --from=iec "${length^^}")
 mkdir -p "$folder"
-awk -v count="$tokens" 'BEGIN { srand(1); while (count--) print int(rand() * 512) }' >"$folder/ids"
-job=(--model "$model" --ids-file "$folder/ids" "$@")
+echo "[$(ids "$tokens" 1)]" >"$folder/ids"
+job=(--model "$model" "$@")
 
 step="doctor"
 "${launcher[@]}" "$ringfill" doctor "$@"
 
 step="the calibration"
 keep=$(((tokens + 255) / 256)) # a quarter of the last queries' tiles
-"${launcher[@]}" "$ringfill" calibrate "${job[@]}" --keep "$keep" --out "$folder/calibration"
+"${launcher[@]}" "$ringfill" calibrate "${job[@]}" --ids-file "$folder/ids" --keep "$keep" --out "$folder/calibration"
 
 step="one rank against all"
-"${launcher[@]}" "$ringfill" bench prefill "${job[@]}" --length "$tokens" --ranks "1,$ranks" --repeats 1 \
-    --attention dense --attention "bsfa:keep=$keep" --calibration "$folder/calibration" --out "$folder/table.csv"
+"${launcher[@]}" "$ringfill" bench prefill "${job[@]}" --ids-file "$folder/ids" --length "$tokens" --ranks "1,$ranks" \
+    --repeats 1 --attention dense --attention "bsfa:keep=$keep" --calibration "$folder/calibration" --out "$table"
+
+# Rounding may decide between two tokens that nearly tie, so two healthy rings can generate different texts. Instead,
+# single ranks prefill the prompt up to each token that the whole ring generated, and judge that token by their logits.
+step="generation"
+steps=8
+prompt=$(ids $((tokens - steps)) 1)
+echo "[$prompt]" >"$folder/prompt"
+"${launcher[@]}" "$ringfill" run "${job[@]}" --ids-file "$folder/prompt" --generate $steps --json >"$folder/generated"
+read -ra generated < <(sed -n 's/.*"generated_ids": *\[\([^]]*\)\].*/\1/p' "$folder/generated" | tr , ' ')
+
+step="the batch"
+{
+    for token in "${generated[@]}"; do
+        echo "$prompt"
+        prompt+=,$token
+    done
+    for part in 2 3 7; do ids $((tokens / part + 1)) $part; done
+} | awk '{ print "{\"id\": " NR ", \"ids\": [" $0 "]}" }' >"$folder/batch.jsonl"
+for grouping in per-rank one-ring flexible; do
+    "${launcher[@]}" "$ringfill" run "${job[@]}" --batch "$folder/batch.jsonl" --grouping $grouping \
+        --logits-out "$folder/$grouping" >"$folder/$grouping.log"
+done
+
+# logits GROUPING: those of every request in turn, one to a line.
+logits() { od -An -v -w4 -tf4 -j $((8 + $(od -An -N8 -tu8 "$folder/$1"))) "$folder/$1"; }
+vocabulary=$(($(logits per-rank | wc -l) / $(wc -l <"$folder/batch.jsonl")))
+rounding=0.05 # the relative L2 error that `bench prefill` allows in bf16
+
+for grouping in one-ring flexible; do
+    paste <(logits per-rank) <(logits $grouping) | awk -v size=$vocabulary -v bound=$rounding -v name=$grouping '
+        { request = int((NR - 1) / size); off[request] += ($2 - $1) ^ 2; squares[request] += $1 ^ 2 }
+        END {
+            for (request in off) {
+                error = sqrt(off[request] / squares[request])
+                if (error > worst) worst = error
+            }
+            printf "batch, %s: logits are within %.2g of those of single ranks, and %g is allowed\n", name, worst, bound
+            exit (NR == 0 || worst > bound)
+        }'
+done
+
+# Two logits that are each off by three times that share of their size can swap places only within 3 * sqrt(2) times it.
+step="generation"
+logits per-rank | awk -v size=$vocabulary -v rounding=$rounding -v list="${generated[*]}" '
+    BEGIN { count = split(list, token, " "); bound = 3 * sqrt(2) * rounding }
+    {
+        step = int((NR - 1) / size) + 1; id = (NR - 1) % size
+        squares[step] += $1 ^ 2
+        if (id == 0 || $1 > best[step]) best[step] = $1
+        if (step <= count && id == token[step]) chosen[step] = $1
+    }
+    END {
+        for (step = 1; step <= count; step++) {
+            gap = (best[step] - chosen[step]) / sqrt(squares[step] / size)
+            if (gap > worst) worst = gap
+        }
+        printf "generation: %d tokens are within %.2g of the best of single ranks, and %.2g is allowed\n", count, worst, bound
+        exit (count == 0 || worst > bound)
+    }'

@@ -15,10 +15,27 @@ ringfill=${RINGFILL:-build/bin/ringfill}
 read -ra launcher <<<"${LAUNCHER:-srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none}"
 # Slurm 22.05 does not pass this on to srun. Under mpirun it would confine each host's daemon, and so all its ranks.
 [[ ${launcher[0]} != *srun ]] || export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+# Jobs of Open MPI 4 that share a TMPDIR can remove each other's session folder. Slurm makes this one on the other nodes.
+TMPDIR=$(mktemp -d -t "ringfill-${SLURM_JOB_ID:-$$}.XXXX") && export TMPDIR
+trap 'rm -rf "$TMPDIR"' EXIT
 
 paper_model=meta-llama/Llama-3.1-8B-Instruct
 model=${MODEL:-$paper_model} data=${DATA:-bsfa-data} out=${OUT:-bsfa-paper}
-needle_length=${NEEDLE_LENGTH:-64K} needle_keep=${NEEDLE_KEEP:-32} keep=${KEEP:-96} samples=${SAMPLES:-}
+needle_length=${NEEDLE_LENGTH:-64K} needle_keep=${NEEDLE_KEEP:-32} keep=${KEEP:-96} samples=${SAMPLES:-} truncate=fit
+flags=()
+while (($#)); do # the user's flags win
+    case $1 in
+    --model=* | --out=* | --length=* | --keep=* | --samples=* | --truncate=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
+    --model) model=${2:?$1 needs a value} && shift 2 ;;
+    --out) out=${2:?$1 needs a value} && shift 2 ;;
+    --length) needle_length=${2:?$1 needs a value} && shift 2 ;;
+    --keep) keep=${2:?$1 needs a value} && shift 2 ;;
+    --samples) samples=${2:?$1 needs a value} && shift 2 ;;
+    --truncate) truncate=${2:?$1 needs a value} && shift 2 ;;
+    *) flags+=("$1") && shift ;;
+    esac
+done
+set -- ${flags[@]+"${flags[@]}"}
 read -ra ruler_lengths <<<"${RULER_LENGTHS:-32K 64K 128K}"
 read -ra longbench <<<"${LONGBENCH:-narrativeqa qasper multifieldqa_en hotpotqa 2wikimqa musique gov_report qmsum \
 multi_news trec triviaqa samsum passage_count passage_retrieval_en lcc repobench-p}"
@@ -97,6 +114,7 @@ calibrate() {
 # judge NAME LENGTH KEEP FLAGS...: leaves $out/NAME.csv.
 judge() {
     calibrate "$2" "$3"
+    rm -f "$out/$1.csv" # or else eval adds to an earlier job's rows; it makes them again from its predictions
     step eval "${@:4}" --chat --attention "bsfa:keep=$3" --calibration "$calibration" --csv "$out/$1.csv"
 }
 
@@ -105,13 +123,13 @@ needle=needle-$needle_length-keep-$needle_keep-samples-${samples:-10}
 [[ -f $out/$needle.csv ]] || judge "$needle" "$needle_length" "$needle_keep" needle --length "$needle_length" \
     --as-ruler --kind single-key --depth 0,10,20,30,40,50,60,70,80,90,100 --samples "${samples:-10}" \
     --prompt-file "$out/haystack.txt"
-judge longbench "$needle_length" "$keep" tasks "${longbench_flags[@]}" --truncate fit ${samples:+--samples "$samples"} \
-    --out "$out/longbench" --resume
+judge longbench "$needle_length" "$keep" tasks "${longbench_flags[@]}" --truncate "$truncate" \
+    ${samples:+--samples "$samples"} --out "$out/longbench" --resume
 for length in "${ruler_lengths[@]}"; do
     files=()
     for file in "$data/ruler/$length"/*/validation.jsonl; do files+=(--tasks "$file"); done
-    judge "ruler-$length" "$length" "$keep" tasks "${files[@]}" --truncate fit ${samples:+--samples "$samples"} \
-        --out "$out/ruler-$length" --resume
+    judge "ruler-$length" "$length" "$keep" tasks "${files[@]}" --truncate "$truncate" \
+        ${samples:+--samples "$samples"} --out "$out/ruler-$length" --resume
 done
 
 python3 - "$out" "$model" "$paper_model" "$needle" "$needle_length" "${ruler_lengths[@]}" <<'END'

@@ -12,5 +12,10 @@ ringfill=${RINGFILL:-build/bin/ringfill}
 read -ra launcher <<<"${LAUNCHER:-srun --mpi=pmix --kill-on-bad-exit --cpu-bind=none}"
 # Slurm 22.05 does not pass this on to srun. Under mpirun it would confine each host's daemon, and so all its ranks.
 [[ ${launcher[0]} != *srun ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+# Jobs of Open MPI 4 that share a TMPDIR can remove each other's session folder. Slurm makes this one on the other nodes.
+TMPDIR=$(mktemp -d -t "ringfill-${SLURM_JOB_ID:-$$}.XXXX") && export TMPDIR
+trap 'rm -rf "$TMPDIR"' EXIT
 
-"${launcher[@]}" "$ringfill" calibrate --truncate "${LENGTH:-128K}" "$@"
+truncate=${LENGTH:-128K}
+for word; do [[ ${word%%=*} != --truncate ]] || truncate=; done # the user's flag wins
+"${launcher[@]}" "$ringfill" calibrate ${truncate:+--truncate "$truncate"} "$@"

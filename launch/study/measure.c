@@ -25,32 +25,151 @@ static void show_progress(void *context, int layers_done) {
     rf_report_progress(at->engine, at->trial->task, runs / (at->trial->warmups + at->trial->repeats));
 }
 
-/* Only rounding differs between rings, but it can tip a tile that scores close to its threshold. */
-static double error_bound(rf_dtype dtype, bool other_tiles) {
-    return (dtype == RF_F32 ? 1e-4 : dtype == RF_F16 ? 1e-2 : 5e-2) + (other_tiles ? 5e-2 : 0);
-}
+/* ---- The check ---- */
 
-/* The row keeps the run that came nearest to its bound, or went furthest past it. */
-static rf_status check(const rf_engine *engine, const rf_result *result, rf_reference *reference, rf_row *row) {
-    const float *logits = result->requests[0].logits;
-    if (!reference->logits) {
-        RF_TRY(RF_NEW(reference->logits, result->vocabulary));
-        memcpy(reference->logits, logits, (size_t)result->vocabulary * sizeof *logits);
-        reference->tiles_kept = result->tiles_kept;
-    }
-    double off = 0;
-    double size = 0;
-    for (int id = 0; id < result->vocabulary; id++) {
-        const double expected = reference->logits[id];
-        off += (logits[id] - expected) * (logits[id] - expected);
-        size += expected * expected;
-    }
-    const double error = off == 0 ? 0 : sqrt(off / size);
-    const double bound = error_bound(engine->device->dtype, result->tiles_kept != reference->tiles_kept);
-    if (!(error / bound <= row->check_error / row->check_bound)) row->check_error = error, row->check_bound = bound;
-    if (!(error <= bound)) row->check = "fail";
+static rf_status keep_outcome(rf_engine *engine, const rf_result *result, rf_outcome *outcome) {
+    RF_TRY(rf_agree(&engine->world, outcome->logits ? RF_OK : RF_NEW(outcome->logits, result->vocabulary)));
+    for (int id = 0; id < result->vocabulary && outcome->logits; id++)
+        outcome->logits[id] = result->requests[0].logits[id];
+    outcome->tiles_scored = result->tiles_scored;
+    outcome->tiles_kept = result->tiles_kept;
     return RF_OK;
 }
+
+/* The relative L2 error of the logits. */
+static double distance(const rf_engine *engine, const rf_outcome *found, const rf_outcome *expected) {
+    double off = 0, size = 0;
+    for (int id = 0; id < engine->model->config.vocabulary; id++) {
+        const double logit = expected->logits[id], error = found->logits[id] - logit;
+        off += error * error;
+        size += logit * logit;
+    }
+    return off == 0 ? 0 : sqrt(off / size);
+}
+
+/* What rounding alone may do to them. */
+static double rounding_bound(const rf_engine *engine) {
+    if (engine->device->dtype == RF_F32) return 1e-4;
+    return engine->device->dtype == RF_F16 ? 1e-2 : 5e-2;
+}
+
+/* The row keeps the comparison that came nearest to its bound, or went furthest past it. */
+static void judge(rf_row *row, double error, double bound) {
+    if (!(error / bound <= row->check_error / row->check_bound)) {
+        row->check_error = error;
+        row->check_bound = bound;
+    }
+    if (!(error <= bound)) row->check = "fail";
+}
+
+/* A prefill that is not timed, on the engine's present ring. */
+static rf_status prefill(rf_engine *engine, const rf_trial *trial, const rf_method_setup *method, rf_outcome *outcome) {
+    rf_pass pass;
+    rf_result *result = NULL;
+    rf_status status = rf_pass_open(engine, &trial->prompt, &method->sparsity, (rf_outputs){0}, &pass);
+    if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){0});
+    if (status == RF_OK) status = rf_collect_result(engine, &pass, method, &result);
+    if (status == RF_OK) status = keep_outcome(engine, result, outcome);
+    rf_engine_conclude(engine, status);
+    rf_result_free(result);
+    rf_pass_close(&pass);
+    return status;
+}
+
+static const rf_method_setup DENSE = {0};
+
+static rf_status prefill_densely_on_first_ring(rf_engine *engine, const rf_trial *trial) {
+    rf_reference *reference = trial->reference;
+    int *const ring_order = engine->ring_order;
+    const int seats = engine->seats;
+    const rf_layout_kind layout = engine->layout;
+
+    engine->ring_order = reference->ring_order;
+    engine->seats = reference->seats;
+    engine->layout = reference->layout;
+    const rf_status status = prefill(engine, trial, &DENSE, &reference->dense);
+
+    engine->ring_order = ring_order;
+    engine->seats = seats;
+    engine->layout = layout;
+    return status;
+}
+
+/* A method decides for each layer, head and block of queries, and a router for each layer. If n decisions were all made
+ * anew, each as likely to drop its tiles as to keep them, the count would move by about 1 / sqrt(n) of itself. */
+static void judge_tiles(const rf_engine *engine, const rf_trial *trial, const rf_outcome *found, rf_row *row) {
+    const rf_config *config = &engine->model->config;
+    const rf_outcome *expected = &trial->reference->first;
+    double decisions = config->layers;
+    if (!trial->method->sparsity.mix.of[RF_ROUTER].method)
+        decisions *= (double)(config->heads * rf_ceil_div(trial->prompt.count, RF_BLOCK_ROWS));
+    judge(row, fabs((double)found->tiles_scored / (double)expected->tiles_scored - 1), 1 / sqrt(decisions));
+    judge(row, fabs((double)found->tiles_kept / (double)expected->tiles_kept - 1), 1 / sqrt(decisions));
+}
+
+/* Two rings round differently, which can tip a tile that scores close to its threshold, and no bound on rounding covers
+ * what that does to later layers. So where a sparse method's logits differ, the ring must pass what tipping cannot
+ * disturb. scratch: for the caller to free. */
+static rf_status judge_despite_tipping(rf_engine *engine, const rf_trial *trial, const rf_outcome *found,
+                                       rf_outcome *scratch, rf_row *row) {
+    const rf_reference *reference = trial->reference;
+    const double rounding = rounding_bound(engine);
+
+    /* One ring always rounds alike, so it repeats itself. Several runs have shown that already. */
+    if (trial->warmups + trial->repeats == 1) {
+        RF_TRY(prefill(engine, trial, trial->method, scratch));
+        judge(row, distance(engine, scratch, found), rounding);
+    }
+
+    /* Dense attention decides nothing, and uses the same devices, weights and links. */
+    if (!reference->dense.logits) RF_TRY(prefill_densely_on_first_ring(engine, trial));
+    RF_TRY(prefill(engine, trial, &DENSE, scratch));
+    judge(row, distance(engine, scratch, &reference->dense), rounding);
+
+    /* The method does as much work as on the first ring, and stays about as near to dense attention. */
+    judge_tiles(engine, trial, found, row);
+    const double loss = distance(engine, &reference->first, &reference->dense);
+    judge(row, distance(engine, found, &reference->dense), 2 * loss + rounding);
+    return RF_OK;
+}
+
+static bool decides_by_score(const rf_sparsity *sparsity) {
+    return (rf_sparsity_methods(sparsity) & ~(1U << rf_method_number("window"))) != 0;
+}
+
+static rf_status check_against_reference(rf_engine *engine, const rf_trial *trial, const rf_outcome *found,
+                                         rf_row *row) {
+    const double error = distance(engine, found, &trial->reference->first);
+    bool may_have_tipped = error > rounding_bound(engine) && decides_by_score(&trial->method->sparsity);
+    RF_TRY(rf_broadcast(&engine->world, 0, &may_have_tipped, sizeof may_have_tipped));
+    if (!may_have_tipped) {
+        judge(row, error, rounding_bound(engine));
+        return RF_OK;
+    }
+    rf_outcome scratch = {0};
+    const rf_status status = judge_despite_tipping(engine, trial, found, &scratch, row);
+    free(scratch.logits);
+    return status;
+}
+
+/* Takes the outcome's logits. */
+static rf_status become_reference(rf_engine *engine, rf_outcome *found, rf_reference *reference) {
+    *reference = (rf_reference){.first = *found, .seats = engine->seats, .layout = engine->layout};
+    found->logits = NULL;
+    RF_TRY(rf_agree(&engine->world, RF_NEW(reference->ring_order, engine->world.size)));
+    for (int seat = 0; seat < engine->world.size && reference->ring_order; seat++)
+        reference->ring_order[seat] = engine->ring_order[seat];
+    return RF_OK;
+}
+
+void rf_reference_free(rf_reference *reference) {
+    free(reference->first.logits);
+    free(reference->dense.logits);
+    free(reference->ring_order);
+    *reference = (rf_reference){0};
+}
+
+/* ---- The timing ---- */
 
 static rf_status read_timing(rf_engine *engine, const rf_pass *pass, const rf_result *result, rf_trial *trial,
                              timing *run) {
@@ -74,18 +193,17 @@ static rf_status trace(rf_engine *engine, const rf_trial *trial, const rf_pass *
     return rf_trace_add(engine, trial->trace, &pass->prefill.ring.timeline, name);
 }
 
-static rf_status run_once(rf_engine *engine, rf_trial *trial, int runs_done, timing *run, rf_row *row) {
+static rf_status run_once(rf_engine *engine, rf_trial *trial, int runs_done, timing *run, rf_outcome *outcome,
+                          const rf_row *row) {
     rf_pass pass;
     rf_result *result = NULL;
     progress at = {engine, trial, runs_done};
     engine->device->peak_bytes = engine->device->bytes_held;
     rf_status status = rf_pass_open(engine, &trial->prompt, &trial->method->sparsity, (rf_outputs){0}, &pass);
-    if (status == RF_OK) {
-        rf_pass_run(engine, &pass, &(rf_observer){.progress = show_progress, .context = &at});
-        status = rf_collect_result(engine, &pass, trial->method, &result);
-    }
+    if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){.progress = show_progress, .context = &at});
+    if (status == RF_OK) status = rf_collect_result(engine, &pass, trial->method, &result);
     if (status == RF_OK) status = read_timing(engine, &pass, result, trial, run);
-    if (status == RF_OK) status = rf_agree(&engine->world, check(engine, result, trial->reference, row));
+    if (status == RF_OK) status = keep_outcome(engine, result, outcome);
     if (status == RF_OK && runs_done == trial->warmups + trial->repeats - 1) status = trace(engine, trial, &pass, row);
     rf_engine_conclude(engine, status);
     show_progress(&at, engine->model->config.layers); /* a rank 0 that sleeps has seen no layer go by */
@@ -109,11 +227,27 @@ static void fill_in(const rf_engine *engine, const timing *run, int64_t tokens, 
     row->peak_bytes = run->peak_bytes;
 }
 
+/* first, later: for the caller to free. */
+static rf_status run_and_check(rf_engine *engine, rf_trial *trial, timing *runs, rf_outcome *first, rf_outcome *later,
+                               rf_row *row) {
+    rf_reference *reference = trial->reference;
+    row->check = reference->first.logits ? "pass" : "reference";
+    for (int run = 0; run < trial->warmups + trial->repeats; run++) {
+        rf_outcome *outcome = run == 0 ? first : later;
+        RF_TRY(run_once(engine, trial, run, &runs[rf_max(run - trial->warmups, 0)], outcome, row));
+        judge(row, distance(engine, outcome, first), rounding_bound(engine));
+    }
+    if (!reference->first.logits) return become_reference(engine, first, reference);
+    return check_against_reference(engine, trial, first, row);
+}
+
 rf_status rf_measure(rf_engine *engine, rf_trial *trial, rf_row *row) {
     timing runs[RF_MOST_REPEATS] = {0};
-    row->check = trial->reference->logits ? "pass" : "reference";
-    for (int run = 0; run < trial->warmups + trial->repeats; run++)
-        RF_TRY(run_once(engine, trial, run, &runs[rf_max(run - trial->warmups, 0)], row));
+    rf_outcome first = {0}, later = {0};
+    const rf_status status = run_and_check(engine, trial, runs, &first, &later, row);
+    free(first.logits);
+    free(later.logits);
+    RF_TRY(status);
 
     char *text = trial->repeat_seconds;
     double seconds[RF_MOST_REPEATS];

@@ -8,11 +8,23 @@
 
 enum { RF_MOST_REPEATS = 100 };
 
-/* What the first run of a prompt and a method gave, for the later ones to be checked against. */
+/* What one prefill gave. */
 typedef struct {
-    float *logits; /* NULL until then; free() it */
-    uint64_t tiles_kept;
+    float *logits; /* of the last token; NULL before the prefill */
+    uint64_t tiles_scored, tiles_kept;
+} rf_outcome;
+
+/* The first run of a prompt and a method, for the later ones to be checked against. It starts as zeros. */
+typedef struct {
+    float *logits; /* unused */
+    rf_outcome first;
+    rf_outcome dense; /* of the same prompt on the same ring, once a check has needed it */
+    int *ring_order;  /* that ring */
+    int seats;
+    rf_layout_kind layout;
 } rf_reference;
+
+void rf_reference_free(rf_reference *reference);
 
 typedef struct {
     rf_prompt prompt;

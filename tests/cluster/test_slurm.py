@@ -107,6 +107,13 @@ def test_acceptance(batch, folder):
     assert [(row["attention"], row["ranks"], row["check"]) for row in rows] == cases
 
 
+def test_each_job_has_its_own_tmpdir_on_every_node(batch, folder):
+    (folder / "program").write_text('#!/bin/sh\n[ -d "$TMPDIR" ] && echo "$TMPDIR"\n')
+    (folder / "program").chmod(0o755)
+    logs = [batch("prefill.sh", resources=ONE_TASK_A_NODE, RINGFILL=folder / "program")[1].split() for _ in range(2)]
+    assert [len(log) for log in logs] == [2, 2] and len({*logs[0], *logs[1]}) == 2
+
+
 @needs_emulator
 def test_acceptance_fails_on_a_link_that_spoils_data(batch, folder):
     (folder / "transfer-corrupts.1").touch()

@@ -130,3 +130,11 @@ rf_status rf_find_file(const char *name, const char *folder, const char *file, r
     rf_report_missing(name, file);
     return RF_BAD_INPUT;
 }
+
+rf_status rf_check_downloaded(const char *name, const char *files) {
+    rf_path folder, config;
+    if (!name || !is_hub_name(name) || access(name, F_OK) == 0) return RF_OK;
+    if (find_snapshot(name, &folder) == RF_OK && rf_find_file(name, folder.text, "config.json", &config) == RF_OK)
+        return RF_OK;
+    return strstr(rf_last_error(), "hf download") ? rf_refuse("%s %s", rf_last_error(), files) : RF_BAD_INPUT;
+}

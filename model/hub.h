@@ -17,4 +17,10 @@ void rf_report_missing(const char *name, const char *file);
 /* The path of a file that the model must have. */
 rf_status rf_find_file(const char *name, const char *folder, const char *file, rf_path *path);
 
+/* For a command that needs no weights. If `name` is a hub name whose config.json is not in the cache, this refuses it
+ * with the line that downloads just `files`. Any other name passes, as does NULL. */
+rf_status rf_check_downloaded(const char *name, const char *files);
+
+#define RF_TOKENIZER_FILES "--include '*.json' --include '*.jinja'"
+
 #endif

@@ -20,6 +20,7 @@ typedef struct {
     rf_settings settings;
     double theta, factor;
     int trained; /* the length that the model knew before scaling */
+    bool raised; /* --rope-scaling has raised the config's own factor */
 } scaling;
 
 static void reach(const scaling *how, rf_config *config) {
@@ -51,7 +52,7 @@ static rf_status scale_llama3(const scaling *how, rf_config *config) {
         slow_down(&config->rope.frequencies[i], how->factor, (high - turns) / (high - low));
     }
     /* Llama 3.1 and later state the length that they were then trained to, which the factor does not give. */
-    if (config->max_tokens <= how->trained) reach(how, config);
+    if (config->max_tokens <= how->trained || how->raised) reach(how, config);
     return RF_OK;
 }
 
@@ -211,7 +212,7 @@ static rf_status check_keys(rf_settings rope, const rope_kind *kind) {
     return RF_OK;
 }
 
-static rf_status compute(rf_settings rope, const rope_kind *kind, rf_config *config) {
+static rf_status compute(rf_settings rope, const rope_kind *kind, double stated_factor, rf_config *config) {
     scaling how = {.settings = rope, .theta = 10000, .trained = config->max_tokens};
     RF_TRY(rf_setting_positive(rope, "rope_theta", &how.theta));
     if (how.theta <= 1) return rf_refuse("%s: rope_theta must be above 1, not %g.", rope.source, how.theta);
@@ -225,6 +226,7 @@ static rf_status compute(rf_settings rope, const rope_kind *kind, rf_config *con
         how.factor = (double)config->max_tokens / how.trained;
     RF_TRY(rf_setting_positive(rope, "factor", &how.factor));
     if (how.factor < 1) return rf_refuse("%s: %s RoPE needs a factor of 1 or more.", rope.source, kind->name);
+    how.raised = how.factor > stated_factor;
     return kind->scale(&how, config);
 }
 
@@ -233,12 +235,13 @@ static rf_status read_into(json_t *object, rf_settings settings, const char *spe
     const char *type = NULL;
     const rope_kind *kind = NULL;
     RF_TRY(gather(settings, rope));
+    const double stated_factor = json_number_value(rf_setting(rope, "factor"));
     if (spec) RF_TRY(override(spec, rope));
     RF_TRY(read_type(rope, &type));
     RF_TRY(find_kind(rope.source, type, &kind));
     RF_TRY(check_keys(rope, kind));
     if (spec) rope.source = FLAG;
-    return compute(rope, kind, config);
+    return compute(rope, kind, stated_factor, config);
 }
 
 rf_status rf_rope_read(rf_settings settings, const char *spec, rf_config *config) {

@@ -1,6 +1,8 @@
 #include "launch/plan/cluster.h"
 
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -8,7 +10,7 @@
 #include "base/text.h"
 
 /* Assumptions, whose grounds are in docs/planning.md. */
-static const rf_device_kind stated[] = {{"h100", 335, 700, 78.5, false}, {"a6000", 110, 125, 47, false}};
+static const rf_device_kind stated[] = {{"h100", 600, 700, 78.5, false}, {"a6000", 110, 125, 47, false}};
 
 const char *rf_kind_name(const char *device_name) {
     for (size_t i = 0; i < RF_COUNT(stated); i++)
@@ -21,6 +23,36 @@ static int find_kind(const rf_cluster *cluster, const char *name) {
     int index = 0;
     while (index < cluster->kind_count && strcasecmp(cluster->kinds[index].name, name) != 0) index++;
     return index;
+}
+
+typedef struct {
+    const char *name;
+    double worth; /* in the unit that a bare number has */
+} unit;
+
+static const unit RATE_UNITS[] = {{"TFLOP/s", 1}, {"TFLOPS", 1}, {"GFLOP/s", 1e-3}, {"GFLOPS", 1e-3}, {NULL, 0}};
+static const unit MEMORY_UNITS[] = {{"GiB", 1}, {"MiB", 0x1p-10}, {"GB", 1e9 / 0x1p30}, {NULL, 0}};
+static const unit LINK_UNITS[] = {
+    {"GB/s", 1},     {"GBps", 1},        {"GiB/s", 0x1p30 / 1e9}, {"MB/s", 1e-3},     {"TB/s", 1e3},
+    {"Gb/s", 0.125}, {"Gbit/s", 0.125},  {"Gbit", 0.125},         {"Gbps", 0.125},    {"gbps", 0.125},
+    {"GbE", 0.125},  {"Mb/s", 0.125e-3}, {"Mbit/s", 0.125e-3},    {"Mbps", 0.125e-3}, {"Tb/s", 125},
+    {"Tbps", 125},   {NULL, 0},
+};
+
+/* A number above zero, and perhaps a unit. Case counts, since it alone tells bits from bytes. */
+static rf_status read_quantity(const char *what, const char *text, const unit *units, const char *examples,
+                               double *value) {
+    char *end = NULL;
+    const double number = strtod(text, &end);
+    const char *name = end + strspn(end, " ");
+    while (units->name && strcmp(units->name, name) != 0) units++;
+    *value = name[0] ? number * units->worth : number;
+    if (isfinite(*value) && *value > 0) return RF_OK;
+    return rf_refuse("%s takes a number above zero, as in %s, not '%.80s'.", what, examples, text);
+}
+
+rf_status rf_read_link_speed(const char *flag, const char *text, double *gigabytes) {
+    return read_quantity(flag, text, LINK_UNITS, "25GB/s for bytes or 200Gb/s for bits", gigabytes);
 }
 
 static rf_status read_rates(const char *text, rf_cluster *cluster) {
@@ -38,7 +70,10 @@ static rf_status read_rates(const char *text, rf_cluster *cluster) {
     double *values[] = {&kind->attention, &kind->projection, &kind->memory};
     for (size_t i = 0; i < RF_COUNT(values); i++) {
         const char *value = rf_spec_value(&spec, keys[i]);
-        if (value) RF_TRY(rf_parse_positive(keys[i], value, values[i]));
+        const bool memory = values[i] == &kind->memory;
+        if (value)
+            RF_TRY(read_quantity(keys[i], value, memory ? MEMORY_UNITS : RATE_UNITS,
+                                 memory ? "80GiB" : "600 or 600TFLOP/s", values[i]));
         if (*values[i] == 0)
             return rf_refuse("--rates %s needs attention and projection, in TFLOP/s, and memory, in GiB.", spec.name);
     }

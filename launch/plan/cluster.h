@@ -25,6 +25,9 @@ typedef struct {
 /* list: as "h100:4,a6000:4", in the ring's order. rates: [rate_count] specs, each of which changes or adds a kind. */
 rf_status rf_cluster_read(const char *list, const char *const *rates, int rate_count, rf_cluster *cluster);
 
+/* Reads 25, 25GB/s, 200Gb/s and the like, as GB/s. */
+rf_status rf_read_link_speed(const char *flag, const char *text, double *gigabytes);
+
 /* The stated kind that a device of this name belongs to, or else "cpu" or "gpu". */
 const char *rf_kind_name(const char *device_name);
 

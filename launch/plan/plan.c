@@ -6,6 +6,38 @@
 #include "base/sizes.h"
 #include "model/weights.h"
 
+static rf_status read_prompt(rf_plan *plan, rf_reader *reader, const rf_input *input, const rf_truncation *truncation) {
+    /* A prompt past the model's limit still gets its prediction, unless that limit is to decide where it is cut. */
+    rf_config unlimited = *plan->job.config;
+    unlimited.max_tokens = INT_MAX;
+    reader->config = truncation->tokens ? plan->job.config : &unlimited;
+
+    rf_prompts prompts;
+    const rf_status status = rf_read_prompts(reader, input, 1, truncation, (rf_prelude){0}, &prompts);
+    if (status == RF_OK) plan->prompt = (rf_sequence){.tokens = (int)prompts.at[0].count, .generate = input->generate};
+    rf_prompts_free(&prompts);
+    reader->config = plan->job.config;
+    RF_TRY(status);
+
+    const char *file = input->text_file ? input->text_file : input->ids_file;
+    const char *name = file ? rf_file_name(file) : "the prompt";
+    if (rf_check_length(plan->job.config, name, 0, plan->prompt.tokens, input->generate) != RF_OK)
+        snprintf(plan->too_long, sizeof plan->too_long, "%s", rf_last_error());
+    return RF_OK;
+}
+
+rf_status rf_plan_read_prompt(rf_plan *plan, rf_reader reader, rf_input input, int length,
+                              const rf_truncation *truncation) {
+    int32_t *zeros = NULL;
+    if (length > 0) RF_TRY(RF_NEW(zeros, length));
+    input.ids = zeros;
+    input.id_count = length;
+    const rf_status status = read_prompt(plan, &reader, &input, truncation);
+    rf_reader_close(&reader);
+    free(zeros);
+    return status;
+}
+
 static double attention_work(const rf_plan *plan) {
     return rf_attention_work(plan->scored, plan->kept) + plan->selection;
 }

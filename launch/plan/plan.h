@@ -3,6 +3,7 @@
 #define RF_LAUNCH_PLAN_PLAN_H
 
 #include "launch/plan/cluster.h"
+#include "launch/prompt.h"
 #include "model/agenda.h"
 
 typedef struct {
@@ -20,8 +21,14 @@ typedef struct {
     rf_schedule schedule;
     rf_seat_time *times; /* [ranks] */
     double seconds, seconds_on_free_links;
-    char misfit[RF_MESSAGE_BYTES]; /* how `run` would refuse the job, or empty */
+    char misfit[RF_MESSAGE_BYTES];   /* how `run` would refuse the job for its memory, or empty */
+    char too_long[RF_MESSAGE_BYTES]; /* and for its length */
 } rf_plan;
+
+/* Sets `prompt` and `too_long` from an input that is read, cut and checked as `run` does it. length: 0, or the count of
+ * ids that stand for the input's document. */
+rf_status rf_plan_read_prompt(rf_plan *plan, rf_reader reader, rf_input input, int length,
+                              const rf_truncation *truncation);
 
 /* Free the plan after a failure too. */
 rf_status rf_plan_make(rf_plan *plan);

@@ -12,6 +12,7 @@ from harness import EMULATED, RINGFILL, execute, refusal, report, run_unlike, wr
 GIB = 2**30
 CUBLAS_WORKSPACE = 4 * 2**20  # which a GPU holds before its free memory is read
 EIGHT_B = ["plan", "--model", "random:llama-3.1-8b"]
+TO_1M = ["--rope-scaling", "llama3:factor=128"]
 needs_emulator = pytest.mark.skipif(not EMULATED.exists(), reason="ringfill-emulated is built only where there is CUDA")
 SLOW_PRODUCTS = """
 #include <dlfcn.h>
@@ -68,12 +69,67 @@ def test_ten_million_tokens_on_1024_ranks():
 
 @pytest.mark.parametrize("layout", ["dealt", "zigzag", "contiguous"])
 def test_the_advised_number_of_ranks_does(layout):
-    flags = ["--rates", "a6000:memory=24", "--layout", layout]
+    flags = ["--rates", "a6000:memory=24", "--layout", layout, *TO_1M]
     result = plan("a6000:2", *flags, length="1M")
     assert not result["fits"]
     ranks = int(re.search(r"(\d+) ranks would do", result["refusal"])[1])
     assert plan(f"a6000:{ranks}", *flags, length="1M")["fits"]
     assert not plan(f"a6000:{ranks - 1}", *flags, length="1M")["fits"]
+
+
+def test_an_h100_is_assumed_to_run_the_hopper_kernel():
+    assert 9 < plan("h100")["seconds"]["prefill"] < 10
+
+
+@pytest.mark.parametrize(
+    ("length", "flags", "fits"),
+    [
+        (131072, [], True),
+        (131073, [], False),
+        (131072, ["--generate", 1], True),
+        (131072, ["--generate", 2], False),
+        (140000, ["--truncate", "128K", "--generate", 50], True),
+        (140000, ["--truncate", "fit", "--generate", 50], True),
+        (2**20, ["--rope-scaling", "llama3:factor=64"], False),
+        (2**20, TO_1M, True),
+        (2**20 + 1, TO_1M, False),
+    ],
+)
+def test_it_refuses_what_run_does(length, flags, fits, tmp_path):
+    ids = write_ids(tmp_path / "ids", [7] * length)
+    ran = execute("run", *EIGHT_B[1:], "--ids-file", ids, *flags, "--dry-run", "--json")
+    by_length = plan("h100:8", *flags, length=length)
+    by_file = report(*EIGHT_B, "--cluster", "h100:8", "--ids-file", ids, *flags)
+    assert by_length["fits"] == by_file["fits"] == (ran.returncode == 0) == fits, ran.stderr
+    if fits:
+        assert by_length["tokens"] == by_file["tokens"] == json.loads(ran.stdout)["tokens"]
+    else:
+        assert ran.stderr == f"ringfill: {by_file['refusal']}\n"
+
+
+@needs_emulator
+def test_a_selector_has_its_memory_counted(llama, job):
+    ran = report(*job, "--attention", "xattn", program=EMULATED)
+    planned = report("plan", *job[1:], "--attention", "xattn", "--cluster", "a6000")
+    assert column(ran, "peak_bytes") == [peak + CUBLAS_WORKSPACE for peak in column(planned, "peak_bytes")]
+
+
+@pytest.mark.parametrize(
+    ("text", "gigabytes"),
+    [("12.5", 12.5), ("100Gb/s", 12.5), ("100 Gbit/s", 12.5), ("100GbE", 12.5), ("25GB/s", 25), ("800Mbps", 0.1)],
+)
+def test_a_link_has_units(text, gigabytes):
+    assert plan("h100:2", "--link", text, length="1K")["link"] == pytest.approx(gigabytes)
+
+
+def test_rates_have_units():
+    rates = plan("h100", "--rates", "h100:attention=500TFLOP/s,memory=80GB", length="1K")["rates"]["h100"]
+    assert (rates["attention"], rates["memory"]) == (500, pytest.approx(80e9 / GIB))
+
+
+def test_only_the_config_is_to_be_downloaded(tmp_path):
+    words = ["plan", "--model", "a/b", "--length", "8K", "--cluster", "h100"]
+    assert refusal(*words, env={"HF_HUB_CACHE": tmp_path}).endswith("hf download a/b config.json")
 
 
 def test_the_config_is_enough(llama, tmp_path):
@@ -92,6 +148,10 @@ def test_the_config_is_enough(llama, tmp_path):
         (["--length", "8K", "--cluster", "b200", "--rates", "b200:attention=900"], "needs attention and projection"),
         (["--length", "8K", "--cluster", "h100,cpu", "--rates", "cpu:attention=1,projection=1,memory=8"], "mixes"),
         (["--length", "8K", "--cluster", "h100", "--kept", "25"], "--kept is a share"),
+        (["--length", "8K", "--cluster", "h100", "--link", "100G"], "25GB/s for bytes or 200Gb/s for bits"),
+        (["--length", "8K", "--cluster", "h100", "--link", "0Gb/s"], "above zero"),
+        (["--length", "8K", "--cluster", "h100", "--generate", "1000M"], "--generate must be"),
+        (["--length", "8K", "--cluster", "h100", "--attention", "bfsa"], "bfsa"),
     ],
 )
 def test_refusals(flags, cause):

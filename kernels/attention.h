@@ -67,8 +67,8 @@ typedef struct {
     float scale;  /* above zero; a model's is 1 / sqrt(head_dim) */
     int window;   /* a query sees this many keys, its own included; 0 for all */
 
-    /* Query head h reads KV head h / (q.heads / k.heads). All k.rows rows of k and v hold finite values, whether or not
-     * a block names them. Memory past those rows may hold anything. Either table may be empty. */
+    /* Query head h reads KV head h / (q.heads / k.heads). A row of k or v reaches only the queries that its block
+     * serves, whatever it holds, and a row that no block names reaches none. Either table may be empty. */
     rf_heads q, k, v;
     rf_block_table queries, keys;
 
@@ -76,19 +76,24 @@ typedef struct {
     rf_tile_list list;
     rf_gate gate;
 
-    /* The running state: rf_attention_state_bytes() bytes, in a layout of the kernel's own. With `resume` the call goes
-     * on from it, and an empty visit leaves it alone; without, the call starts afresh and does not read it. If out.data
-     * is NULL the call leaves its result in the state. Otherwise it ends the softmax, writes `out` and spends the
-     * state. A call that neither resumes nor saves needs no state. */
+    /* The running state: rf_attention_state_bytes() bytes, a query block after another, each in a layout of the
+     * kernel's own. With `resume` the call goes on from it, and an empty visit leaves it alone; without, the call
+     * starts afresh and does not read it. A call with `out` or `partial`, not both, ends the softmax there and spends
+     * the state. Any other leaves its result in the state. A call that neither resumes nor saves needs no state. */
     void *state;
     bool resume;
-    rf_heads out; /* rows as in q, which it may overwrite; zeros for a query that saw no key */
-    float *lse;   /* optional, with out: [q.rows, q.heads], the natural log of the sum of exp(score), or -infinity */
+    rf_heads out;   /* rows as in q, which it may overwrite; zeros for a query that saw no key */
+    float *lse;     /* optional, with out: [q.rows, q.heads], the natural log of the sum of exp(score), or -infinity */
+    float *partial; /* [q.rows, q.heads, head_dim + 1]: the same two in float32, for `merge`; see kernels/decoding.h */
+
+    bool beside_transfers; /* the transfer queue has work meanwhile, which on a GPU needs some multiprocessors */
 
     rf_tile_scores scores;
     rf_kept_tiles kept;
     rf_tile_counts *counts; /* optional; added to */
 } rf_attention;
+
+RF_ANY_DEVICE static inline bool rf_attention_ends(const rf_attention *call) { return call->out.data || call->partial; }
 
 static inline size_t rf_attention_state_bytes(int query_blocks, int heads, int head_dim) {
     return (size_t)query_blocks * (size_t)heads * RF_BLOCK_ROWS * (size_t)(head_dim + 2) * sizeof(float);

@@ -108,6 +108,7 @@ struct rf_device {
     const char *kernel;            /* the attention kernel in use, such as "avx2" or "mma" */
     char name[128];                /* "cpu", or the GPU's model */
     char uuid[48];                 /* tells GPUs apart across ranks; empty for the CPU */
+    char warning[384];             /* empty, unless the default kernel is a slower one than it should be */
     void *streams[2];              /* the cudaStream_t of each rf_queue, for NCCL */
     int host_threads;              /* for work that its user does on the host, who sets it; 0 counts as 1 */
     size_t bytes_held, peak_bytes; /* of RF_DEVICE_MEMORY, kept by rf_device_alloc */
@@ -136,7 +137,8 @@ typedef struct {
 void *rf_arena_take(rf_arena *arena, size_t bytes);
 rf_tensor rf_arena_matrix(rf_arena *arena, rf_dtype dtype, int64_t rows, int64_t cols);
 
-/* `kernel` names an attention kernel, or is NULL for the default: the processor's widest, or mma. */
+/* `kernel` names an attention kernel, or is NULL for the default: the processor's widest, or on a GPU hopper where that
+ * runs and proves right, and otherwise mma. */
 rf_status rf_cpu_open(int threads, const char *kernel, rf_device **device);
 rf_status rf_cuda_open(int ordinal, rf_dtype dtype, const char *kernel, rf_device **device);
 

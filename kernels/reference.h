@@ -5,6 +5,10 @@
 #include "base/status.h"
 #include "kernels/attention.h"
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 typedef struct {
     /* The type of q, k and v. */
     rf_dtype dtype;
@@ -27,4 +31,7 @@ static inline double rf_error_bound(rf_dtype dtype, double rounded_error) {
 /* The nearest value that the type holds. */
 double rf_rounded(double value, rf_dtype dtype);
 
+#ifdef __cplusplus
+}
+#endif
 #endif

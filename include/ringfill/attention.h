@@ -35,7 +35,7 @@ typedef struct {
     int heads, kv_heads; /* query head h reads KV head h / (heads / kv_heads) */
     int head_dim;        /* 64 or 128 */
     rf_flash_type type;
-    rf_flash_tensor q, k, v; /* finite values */
+    rf_flash_tensor q, k, v; /* what one sequence of the batch holds never reaches another */
     rf_flash_tensor out;     /* shaped like q; zeros for a query that sees no key */
     float scale;             /* of q.k; by default 1 / sqrt(head_dim) */
 
@@ -65,7 +65,11 @@ typedef struct {
 size_t rf_flash_workspace_bytes(const rf_flash_call *call);
 
 /* On the CPU it returns with the result. On a GPU it queues kernels on the stream and returns: it allocates nothing,
- * waits for nothing, and leaves the thread's current device as it was. */
+ * waits for nothing, and leaves the thread's current device as it was.
+ *
+ * On compute capability 9.0, the first call for a GPU and a type first checks the hopper kernel, which borrows 40 MiB
+ * and waits for the stream. If that kernel is wrong, a line on standard error says so and calls use mma. They also do
+ * while a graph is captured before that check, and if the environment has RINGFILL_KERNEL=mma. */
 rf_status rf_flash_attention(const rf_flash_call *call);
 
 #ifdef __cplusplus

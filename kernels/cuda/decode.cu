@@ -1,79 +1,75 @@
 /* Attention for one token of each sequence, which memory bandwidth limits.
  *
- * A warp takes one query head and one split of the key blocks. Neighbouring warps have the heads of one KV head, so all
- * but the first find its rows in cache. Within a warp, each run of DIM / 8 lanes reads a key with one 16-byte load a
- * lane and keeps a softmax of its own, and the runs are folded together at the end. A second kernel merges the splits.
- * There is no shared memory and no barrier. */
+ * A block is one warp. It takes one sequence, one KV head and one split of the key blocks. The query heads that share
+ * the KV head are the rows of one slab, so K and V are read once for all of them, and the products are those of the mma
+ * kernel. A block has one tile of each in shared memory, 32 KB at a head dim of 128, and while it computes the SM's
+ * other blocks keep memory busy. A second kernel merges the splits. */
+#include "kernels/cuda/attention/mma_tiles.cuh"
+#include "kernels/cuda/attention/state.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/vector.cuh"
 
 namespace rf {
 namespace {
 
-constexpr int WARPS = 4, IN_FLIGHT = 4; /* keys that a run loads before it needs the first */
-constexpr float NOTHING = -1e30F;       /* a finite maximum for no keys, so that no difference is NaN */
+constexpr float NOTHING = -1e30F; /* a finite maximum for no keys, so that no difference is NaN */
 
-template <class T>
-__device__ __forceinline__ T *head_at(const rf_heads &heads, int64_t row, int head) {
-    return static_cast<T *>(heads.data) + row * heads.row_stride + head * heads.head_stride;
-}
-
-struct Softmax {
-    float max = NOTHING, sum = 0;
-    Vector out{};
-
-    __device__ __forceinline__ void add(float other_max, float other_sum, const Vector &other_out) {
-        const float most = fmaxf(max, other_max), mine = expf(max - most), theirs = expf(other_max - most);
-        for (int c = 0; c < VECTOR; c++) out.at[c] = out.at[c] * mine + other_out.at[c] * theirs;
-        sum = sum * mine + other_sum * theirs;
-        max = most;
-    }
-
-    __device__ __forceinline__ void add_lane(int distance) {
-        Vector other;
-        for (int c = 0; c < VECTOR; c++) other.at[c] = __shfl_xor_sync(ALL_LANES, out.at[c], distance);
-        const float other_max = __shfl_xor_sync(ALL_LANES, max, distance);
-        add(other_max, __shfl_xor_sync(ALL_LANES, sum, distance), other);
-    }
+template <int DIM>
+struct KeyTile {
+    char k[RF_TILE_KEYS * DIM * 2], v[RF_TILE_KEYS * DIM * 2];
 };
 
+/* Takes in `count` keys, a tile's at most, from row `first` on. The padding repeats a key that is seen. */
 template <class T, int DIM>
-__global__ void __launch_bounds__(WARPS *WARP) decode_kernel(rf_decoding call, int splits) {
-    constexpr int LANES = DIM / VECTOR, RUNS = WARP / LANES;
-    const int warp = static_cast<int>(blockIdx.x) * WARPS + warp_index(), rows = static_cast<int>(call.q.rows);
-    const int head = warp % call.q.heads, row = warp / call.q.heads % rows, split = warp / call.q.heads / rows;
-    if (split >= splits) return;
-    const int kv_head = head / (call.q.heads / call.k.heads);
-    const int run = lane_index() / LANES, column = lane_index() % LANES * VECTOR;
-    const Vector q = load(head_at<T>(call.q, row, head) + column);
+__device__ __forceinline__ void add_tile(Running<1, DIM> &running, const HeldQueries<1, DIM> &queries,
+                                         const rf_decoding &call, int kv_head, int first, int count) {
+    auto &tile = shared_memory<KeyTile<DIM>>();
+    const uint32_t k = shared_address(tile.k), v = shared_address(tile.v);
+    __syncwarp(); /* nobody still reads the last tile */
+    copy_rows<RF_TILE_KEYS, DIM, WARP, Padding::after>(k, head_of(call.k, kv_head), call.k.row_stride, first, count);
+    commit_copies();
+    copy_rows<RF_TILE_KEYS, DIM, WARP, Padding::after>(v, head_of(call.v, kv_head), call.v.row_stride, first, count);
+    commit_copies();
 
-    Softmax softmax;
+    wait_copies<1>(); /* the tile's K */
+    __syncwarp();
+    Scores<1> scores = score<T, 1, DIM>(queries, k);
+#pragma unroll
+    for (int i = 0; i < RF_TILE_KEYS / 2; i++) {
+        if (fragment_column() + i / 4 * 8 + i % 2 >= count) scores.at[0][i / 4][i % 4] = -INFINITY;
+    }
+    const Weights<1> weights = softmax<T>(running, scores, thread_maxima(scores), call.scale);
+
+    wait_copies<0>(); /* the tile's V */
+    __syncwarp();
+    add_values<T>(running, weights, v);
+}
+
+/* A KV head with more query heads than a slab has rows gets several blocks. */
+template <class T, int DIM>
+__global__ void __launch_bounds__(WARP) decode_kernel(rf_decoding call, int slabs, int splits) {
+    const int block = static_cast<int>(blockIdx.x), split = static_cast<int>(blockIdx.y);
+    const int slab = block % slabs, kv_head = block / slabs % call.k.heads, row = block / slabs / call.k.heads;
+    const int group = call.q.heads / call.k.heads;
+    const int first_head = kv_head * group + slab * SLAB_ROWS, heads = min(group - slab * SLAB_ROWS, SLAB_ROWS);
+
+    const uint32_t q_tile = shared_address(shared_memory<KeyTile<DIM>>().k);
+    const char *q = head_of(call.q, first_head) + 2 * call.q.row_stride * row;
+    copy_rows<SLAB_ROWS, DIM, WARP, Padding::after>(q_tile, q, call.q.head_stride, 0, heads);
+    commit_copies();
+    wait_copies<0>();
+    __syncwarp();
+    const HeldQueries<1, DIM> queries(q_tile);
+
+    Running<1, DIM> running;
+    start(running);
     for (int index = split; index < call.keys.count; index += splits) {
         const rf_block keys = rf_visible_keys(call.keys.at[index], row, call.positions[row], call.window);
-        for (int first = 0; first < keys.rows; first += IN_FLIGHT * RUNS) {
-            Vector k[IN_FLIGHT], v[IN_FLIGHT];
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                const int key = keys.row + min(first + i * RUNS + run, keys.rows - 1);
-                k[i] = load(head_at<T>(call.k, key, kv_head) + column);
-                v[i] = load(head_at<T>(call.v, key, kv_head) + column);
-            }
-#pragma unroll
-            for (int i = 0; i < IN_FLIGHT; i++) {
-                float score = 0;
-                for (int c = 0; c < VECTOR; c++) score += q.at[c] * k[i].at[c];
-                score = call.scale * reduce_lanes<Sum>(score, LANES);
-                if (first + i * RUNS + run < keys.rows) softmax.add(score, 1, v[i]);
-            }
+        for (int first = 0; first < keys.rows; first += RF_TILE_KEYS) {
+            add_tile<T>(running, queries, call, kv_head, keys.row + first, min(keys.rows - first, RF_TILE_KEYS));
         }
     }
-#pragma unroll
-    for (int distance = LANES; distance < WARP; distance *= 2) softmax.add_lane(distance);
-
-    float *partial = static_cast<float *>(call.scratch) + int64_t{warp} * (DIM + 1);
-    const bool empty = softmax.sum == 0;
-    for (int c = 0; c < VECTOR && run == 0; c++) partial[column + c] = empty ? 0 : softmax.out.at[c] / softmax.sum;
-    if (lane_index() == 0) partial[DIM] = empty ? -INFINITY : softmax.max + logf(softmax.sum);
+    const int64_t first_partial = (split * call.q.rows + row) * call.q.heads + first_head;
+    write_partials(running, static_cast<float *>(call.scratch) + first_partial * (DIM + 1), DIM + 1, heads);
 }
 
 /* A block for each query head, and a thread for each channel. T = float leaves a partial. */
@@ -104,8 +100,13 @@ rf_status launch_merge(rf_device *device, Kernel kernel, rf_heads out, int dim, 
 }
 
 template <class T>
-auto kernel_for(int head_dim) {
-    return head_dim == 64 ? decode_kernel<T, 64> : decode_kernel<T, 128>;
+rf_status launch_splits(rf_device *device, const rf_decoding &call, int splits) {
+    const int slabs = static_cast<int>(rf_ceil_div(call.q.heads / call.k.heads, SLAB_ROWS));
+    const dim3 blocks(static_cast<unsigned>(call.q.rows * call.k.heads * slabs), splits);
+    if (call.head_dim == 64) {
+        return launch(device, {blocks, WARP, sizeof(KeyTile<64>)}, decode_kernel<T, 64>, call, slabs, splits);
+    }
+    return launch(device, {blocks, WARP, sizeof(KeyTile<128>)}, decode_kernel<T, 128>, call, slabs, splits);
 }
 
 } // namespace
@@ -113,8 +114,7 @@ auto kernel_for(int head_dim) {
 rf_status decode(rf_device *device, const rf_decoding *call) {
     const int dim = call->head_dim, heads = call->q.heads;
     const int splits = std::clamp(call->keys.count, 1, rf_decoding_splits(call->q.rows));
-    const Grid grid = {dim3(static_cast<unsigned>(rf_ceil_div(splits * call->q.rows * heads, WARPS))), WARPS * WARP, 0};
-    RF_TRY(launch(device, grid, RF_FOR_DTYPE(device, kernel_for)(dim), *call, splits));
+    RF_TRY(RF_FOR_DTYPE(device, launch_splits)(device, *call, splits));
     const rf_heads merged = {call->partial, call->q.rows, heads, int64_t{heads} * (dim + 1), dim + 1};
     return launch_merge(device, merge_kernel<float>, merged, dim, static_cast<const float *>(call->scratch), splits);
 }

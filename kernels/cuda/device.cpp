@@ -98,6 +98,7 @@ void close(rf_device *device) {
     Gpu &gpu = use(device);
     if (gpu.blas) cublasDestroy(gpu.blas);
     rf_device_free(device, &gpu.blas_workspace);
+    cudaFree(gpu.item_counter);
     for (const rf_queue queue : {RF_COMPUTE, RF_TRANSFER}) {
         if (gpu.stream(queue)) cudaStreamDestroy(gpu.stream(queue));
     }
@@ -154,7 +155,7 @@ rf_status identify(Gpu &gpu) {
     return RF_OK;
 }
 
-/* Transfers get the higher priority, so that NCCL's few blocks start as soon as any block of attention ends. */
+/* Transfers get the higher priority, so that NCCL's blocks start as soon as any block of attention ends. */
 rf_status open_streams(Gpu &gpu) {
     int priority[2];
     RF_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&priority[RF_COMPUTE], &priority[RF_TRANSFER]));
@@ -187,8 +188,10 @@ rf_status open(Gpu &gpu, const char *kernel) {
             gpu.ordinal, gpu.name, gpu.properties.major, gpu.properties.minor);
     }
     RF_CUDA_TRY(cudaSetDevice(gpu.ordinal));
-    RF_TRY(choose_attention_kernel(gpu, kernel));
     RF_TRY(open_streams(gpu));
+    RF_TRY(choose_attention_kernel(gpu, kernel));
+    RF_CUDA_TRY(cudaMalloc(reinterpret_cast<void **>(&gpu.item_counter), sizeof(ItemCounter)));
+    RF_CUDA_TRY(cudaMemsetAsync(gpu.item_counter, 0, sizeof(ItemCounter), gpu.stream(RF_COMPUTE)));
     return open_blas(gpu);
 }
 

@@ -20,6 +20,11 @@ inline const char *cure_for(cudaError_t error) {
                "to CMAKE_CUDA_ARCHITECTURES, or update the driver.";
     case cudaErrorDevicesUnavailable:
         return " Another process may have the GPU to itself. Start one rank for each GPU, and see nvidia-smi.";
+    case cudaErrorLaunchFailure:
+    case cudaErrorIllegalInstruction:
+        return " The hopper kernel ends so when it has waited seconds at a barrier. Try --kernel mma, or for the "
+               "drop-in "
+               "RINGFILL_KERNEL=mma.";
     case cudaErrorLaunchTimeout: return " A display's watchdog ended a kernel. Use a GPU that drives no display.";
     case cudaErrorECCUncorrectable:
     case cudaErrorNvlinkUncorrectable: return " The hardware is at fault. See nvidia-smi -q, and use another GPU.";

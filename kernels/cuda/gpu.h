@@ -7,11 +7,17 @@
 
 namespace rf {
 
+/* In device memory, and zeros between launches: how the blocks of the Hopper kernel share out the work. */
+struct ItemCounter {
+    int taken, blocks_done;
+};
+
 struct Gpu : rf_device {
     int ordinal;
     cudaDeviceProp properties;
     cublasHandle_t blas;
     rf_buffer blas_workspace;
+    ItemCounter *item_counter; /* of the compute stream */
     rf_status (*attention_kernel)(Gpu &gpu, const rf_attention &call);
 
     cudaStream_t stream(rf_queue queue) const { return static_cast<cudaStream_t>(streams[queue]); }
@@ -43,15 +49,22 @@ rf_status divergence(rf_device *device, float (*out)[2], rf_tensor logits, rf_te
 rf_status decode(rf_device *device, const rf_decoding *call);
 rf_status merge(rf_device *device, rf_heads out, int head_dim, const float *partials, int count);
 
-/* Sets gpu.kernel and gpu.attention_kernel. `name` may be NULL for the default; if it is not, the GPU is current. */
+/* Sets gpu.kernel and gpu.attention_kernel, for a GPU that is current and has its type and its compute stream. `name`
+ * is NULL for the fastest kernel that proves right. */
 rf_status choose_attention_kernel(Gpu &gpu, const char *name);
 
 /* The attention kernels. They take a call that `attend` has checked, with at least one query block. */
 rf_status attend_mma(Gpu &gpu, const rf_attention &call);
 rf_status attend_hopper(Gpu &gpu, const rf_attention &call);
 
+inline bool is_hopper(const Gpu &gpu) { return gpu.properties.major == 9 && gpu.properties.minor == 0; }
+
 /* Refuses a GPU, which is current, or a build that cannot run the Hopper kernel. */
 rf_status check_hopper(const Gpu &gpu);
+
+/* Holds the Hopper kernel against mma and the reference, and waits for that. If it does not pass, the message says why.
+ * A GPU on which mma is wrong, or a kernel that ends in an error, is a failure. */
+rf_status try_hopper(const Gpu &gpu, bool &passed);
 
 } // namespace rf
 #endif

@@ -39,29 +39,52 @@ __device__ __forceinline__ void arrive_expecting(uint32_t mbarrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mbarrier), "r"(bytes) : "memory");
 }
 
-/* Waits while the current phase has this parity. The first is even, so a wait for an odd one passes at the start. */
-__device__ __forceinline__ void wait_phase(uint32_t mbarrier, uint32_t parity) {
+/* Whether the phase of this parity has ended, after a short wait if it had not. The first is even, so at the start an
+ * odd one counts as ended. */
+__device__ __forceinline__ bool phase_ends(uint32_t mbarrier, uint32_t parity) {
+    uint32_t ended;
     asm volatile(
-        "{\n\t.reg .pred ended;\n"
-        "again:\n\tmbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n\t"
-        "@!ended bra again;\n}" ::"r"(mbarrier),
-        "r"(parity)
+        "{\n\t.reg .pred p;\n\t"
+        "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n\t"
+        "selp.b32 %0, 1, 0, p;\n}"
+        : "=r"(ended)
+        : "r"(mbarrier), "r"(parity)
+        : "memory");
+    return ended != 0;
+}
+
+/* The GPU's clock, in ticks of 2^32 ns, which are 4.3 s. */
+__device__ __forceinline__ uint32_t coarse_time() {
+    uint32_t ticks;
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(ticks));
+    return ticks;
+}
+
+/* Starts a TMA copy of the box at (x, y, z, w), whose bytes count towards the mbarrier. `map` is a kernel's parameter.
+ */
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w,
+                                         uint32_t mbarrier) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(mbarrier)
         : "memory");
 }
 
-/* Starts a TMA copy of the box at (x, y, z), whose bytes count towards the mbarrier. `map` is a kernel's parameter. */
-__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, uint32_t mbarrier) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(mbarrier)
-        : "memory");
+/* Asks for global memory to be brought into L2. The address and the size are multiples of 16. */
+__device__ __forceinline__ void prefetch(const void *data, uint32_t bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes) : "memory");
 }
 
 /* A group of products opens with a fence, behind which lie all writes of their registers, and ends with a commit. */
 __device__ __forceinline__ void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void wait_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+/* Waits for all but the warp's latest PENDING groups. */
+template <int PENDING = 0>
+__device__ __forceinline__ void wait_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 /* No instruction. It keeps the compiler from moving the work on a register across a fence or a wait. */
 __device__ __forceinline__ void pin(float &x) { asm volatile("" : "+f"(x)::"memory"); }

@@ -57,9 +57,9 @@ static rf_status check_tensor(const rf_flash_call *call, const char *name, rf_fl
 }
 
 size_t rf_flash_workspace_bytes(const rf_flash_call *call) {
-    /* Queries and keys may each start and end in mid-block. */
+    /* Queries and keys may each start and end in mid-block. One entry more is for the kernel itself. */
     const int64_t blocks = rf_max(call->queries, 0) / RF_BLOCK_ROWS + rf_max(call->keys, 0) / RF_BLOCK_ROWS + 4;
-    return (size_t)(rf_max(call->batch, 0) * blocks) * sizeof(rf_block);
+    return (size_t)(rf_max(call->batch, 0) * blocks + 1) * sizeof(rf_block);
 }
 
 rf_status rf_flash_attention(const rf_flash_call *call) {

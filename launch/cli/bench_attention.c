@@ -41,7 +41,7 @@ static rf_status parse(int argc, char **argv, options *o) {
     const rf_flag machine[] = {
         {"--device", "auto|cpu|cuda", rf_set_text, &o->device, "where to run (auto: the first GPU, if there is one)"},
         {"--dtype", "auto|bf16|fp16", rf_set_text, &o->dtype, "the type on a GPU (auto: bf16); the CPU uses fp32"},
-        {"--kernel", "NAME", rf_set_text, &o->kernel, "the attention kernel (default: mma, or the CPU's widest)"},
+        {"--kernel", "NAME", rf_set_text, &o->kernel, "the attention kernel (default: the device's fastest)"},
         {"--threads", "N", rf_set_count, &o->threads, "CPU threads (default: all that the process may use)"},
         {"--repeats", "N", rf_set_count, &o->repeats, "timed rounds (default: 5)"},
         {"--json", NULL, rf_set_switch, &o->json, "print one JSON object"},
@@ -70,7 +70,11 @@ static rf_status open_device(const options *o, rf_device **device) {
     rf_dtype dtype = RF_BF16;
     RF_TRY(rf_gpu_dtype(o->dtype, RF_BF16, &dtype));
     RF_TRY(rf_usable_gpus(o->device, &gpus));
-    if (gpus > 0) return rf_cuda_open(0, dtype, o->kernel, device);
+    if (gpus > 0) {
+        RF_TRY(rf_cuda_open(0, dtype, o->kernel, device));
+        if ((*device)->warning[0]) fprintf(stderr, "ringfill: %s\n", (*device)->warning);
+        return RF_OK;
+    }
     if (strcmp(o->dtype, "auto") != 0)
         return rf_refuse("--dtype %s needs a GPU: the CPU computes in fp32. Leave it out.", o->dtype);
     return rf_cpu_open(o->threads, o->kernel, device);

@@ -17,7 +17,7 @@ get_target_property(shipped rf_cuda SOURCES)
 list(TRANSFORM shipped PREPEND ${PROJECT_SOURCE_DIR}/kernels/cuda/)
 set_source_files_properties(${shipped} PROPERTIES LANGUAGE CXX)
 add_library(rf_cuda_emulated STATIC ${shipped})
-target_link_libraries(rf_cuda_emulated PUBLIC rf_device rf_emulator)
+target_link_libraries(rf_cuda_emulated PUBLIC rf_device rf_emulator PRIVATE rf_reference)
 target_compile_options(rf_cuda_emulated PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/ptx.h -O2 -fno-strict-aliasing
                                                 -Wno-unknown-pragmas -Wno-psabi)
 if(NOT RINGFILL_SANITIZE)

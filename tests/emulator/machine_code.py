@@ -1,19 +1,20 @@
 """Usage: machine_code.py LIBRARY
 
-Prints a line for each attention kernel in the library, and fails unless each of its architectures has them all, with
+Prints what a tile costs in each attention kernel of the library, and fails unless each of its architectures has them all, with
 the instructions that they were written for and no local memory. machine_code.sh runs it with cuobjdump on PATH.
 """
 
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
+
+from sass import Function, count, describe_cost, dropped_path, kept_path, read_functions
 
 TYPES = {"13__nv_bfloat16": "bf16", "6__half": "fp16"}
 
-# Each kernel's architectures and template numbers: the head dim, and for mma the slabs of a warp.
+# Each kernel's architectures and template numbers: the head dim, and the slabs of an mma warp or whether
+# hopper has its gate.
 SHAPES = [
     ("mma", "sm_80", (64, 2)),
     ("mma", "sm_80", (128, 1)),
@@ -21,48 +22,23 @@ SHAPES = [
     ("mma", "sm_86", (128, 1)),
     ("mma", "sm_90a", (64, 2)),
     ("mma", "sm_90a", (128, 2)),
-    ("hopper", "sm_90a", (64,)),
-    ("hopper", "sm_90a", (128,)),
+    ("hopper", "sm_90a", (64, 0)),
+    ("hopper", "sm_90a", (64, 1)),
+    ("hopper", "sm_90a", (128, 0)),
+    ("hopper", "sm_90a", (128, 1)),
 ]
-
-
-@dataclass
-class Function:
-    registers: int
-    local_bytes: int
-    code: list[str]  # 16 bytes each
-    predicated: list[bool]
-
-    def count(self, pattern: str) -> int:
-        return sum(bool(re.match(pattern, instruction)) for instruction in self.code)
-
-
-def sections(library: str, option: str) -> Iterator[tuple[tuple[str, str], str]]:
-    """What cuobjdump says of each function, by architecture and name."""
-    listing = subprocess.run(["cuobjdump", option, library], check=True, stdout=subprocess.PIPE, text=True).stdout
-    for image in listing.split("Fatbin elf code")[1:]:
-        arch = re.findall(r"arch = (\w+)", image)[0]
-        parts = re.split(r"Function :? ?(\w+)", image)
-        for name, text in zip(parts[1::2], parts[2::2], strict=True):
-            yield (arch, name), text
-
-
-def read_functions(library: str) -> dict[tuple[str, str], Function]:
-    code = dict(sections(library, "--dump-sass"))
-    functions = {}
-    for key, text in sections(library, "--dump-resource-usage"):
-        usage = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", text)}
-        instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?([^;]+);", code[key])
-        texts, predicated = [text for _, text in instructions], [bool(guard) for guard, _ in instructions]
-        functions[key] = Function(usage["REG"], usage["STACK"] + usage["LOCAL"], texts, predicated)
-    return functions
 
 
 def lacking(function: Function, wanted: dict[str, str]) -> Iterator[str]:
     yield from (f"has no {name}" for name, pattern in wanted.items() if not function.count(pattern))
 
 
-def mma_faults(function: Function, dtype: str, _dim: int) -> Iterator[str]:
+def spelled(path: list[str], marks: dict[str, str]) -> str:
+    """The order of some instructions, a letter each."""
+    return "".join(mark for line in path for pattern, mark in marks.items() if re.match(pattern, line))
+
+
+def mma_faults(function: Function, dtype: str, dim: int, slabs: int) -> Iterator[str]:
     wanted = {
         "mma.sync": r"HMMA\.16816\.F32" + (r"\.BF16 " if dtype == "bf16" else " "),
         "ldmatrix": r"LDSM\.16\.M88\.4",
@@ -73,51 +49,64 @@ def mma_faults(function: Function, dtype: str, _dim: int) -> Iterator[str]:
     }
     yield from lacking(function, wanted)
 
+    # Where an SM has one block, a warp's own products must run beside most of its 32 exponentials.
+    order = spelled(kept_path(function, dim), {"HMMA": "p", r"MUFU\.EX2": "e"})
+    if (dim, slabs) == (128, 1) and order[order.index("p", 64) : order.rindex("p")].count("e") < 24:
+        yield "does not overlap its softmax with its products"
+
 
 def until_the_wait(function: Function, start: int) -> Iterator[str]:
-    """The instructions on any path from this one to the next wait for wgmma."""
-    seen, ahead = set(), [start + 1]
+    """The instructions on any path from this wgmma to a wait that covers it. The last of a group signals gsb0."""
+    seen, ahead = set(), [(start, -1)]  # each with the number of later groups, or -1 while its own is open
     while ahead:
-        at = ahead.pop()
-        if at in seen or at == len(function.code):
+        at, later = ahead.pop()
+        if (at, later) in seen:
             continue
-        seen.add(at)
+        seen.add((at, later))
         line = function.code[at]
-        yield line
-        if line.startswith("BRA"):
-            ahead.append(int(line.split()[-1], 16) // 16)
-        if function.predicated[at] or not re.match(r"WARPGROUP\.DEPBAR|EXIT|BRA 0x", line):
-            ahead.append(at + 1)
+        if (wait := re.match(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", line)) and later >= int(wait[1], 16):
+            continue
+        if not line.startswith("HGMMA"):
+            yield line
+        elif "gsb0" in line:
+            later = min(later + 1, 2)
+        ahead += [(after, later) for after in function.successors(at)]
 
 
 def written(line: str) -> set[int]:
-    target = re.match(r"(?!ISETP|FSETP|BAR|WARPSYNC|HGMMA)(\S+) (?:U?P\w+, )?R(\d+)", line)
+    target = re.match(r"(?!ISETP|FSETP|BAR|WARPSYNC)(\S+) (?:U?P\w+, )?R(\d+)", line)
     if not target:
         return set()
-    width = 4 if ".128" in target[1] else 2 if re.search(r"\.64|WIDE|CS2R", target[1]) else 1
+    width = 4 if re.search(r"\.128|LDSM", target[1]) else 2 if re.search(r"\.64|WIDE|CS2R", target[1]) else 1
     return set(range(int(target[2]), int(target[2]) + width))
 
 
+def named(line: str) -> set[int]:
+    """A wide operand starts at a multiple of its width, as the sums do, so its first register is enough."""
+    return {int(number) for number in re.findall(r"\bR(\d+)", line)}
+
+
 def spoils_a_product(function: Function) -> bool:
-    """Some releases of ptxas reuse the registers of a wgmma that is still in flight."""
+    """Some releases of ptxas touch the sums of a wgmma that is still in flight, or reuse the registers of its A."""
     for at, line in enumerate(function.code):
         if operands := re.match(r"HGMMA\.64x(\d+)x16\S* R(\d+), R(\d+)", line):
-            columns, sums, a = map(int, operands.groups())
-            in_use = {*range(sums, sums + columns // 2), *range(a, a + 4)}
-            if any(written(later) & in_use for later in until_the_wait(function, at)):
+            columns, first_sum, first_a = map(int, operands.groups())
+            sums, a = set(range(first_sum, first_sum + columns // 2)), set(range(first_a, first_a + 4))
+            if any(named(later) & sums or written(later) & a for later in until_the_wait(function, at)):
                 return True
     return False
 
 
-def hopper_faults(function: Function, dtype: str, dim: int) -> Iterator[str]:
+def hopper_faults(function: Function, dtype: str, dim: int, gated: int) -> Iterator[str]:
+    keys = 64 if gated else 128
     operands = r"x16\.F32" + (r"\.BF16" if dtype == "bf16" else "") + r" R\d+, R\d+, gdesc\[\w+\]"
-    scores, values = rf"HGMMA\.64x64{operands},", rf"HGMMA\.64x{dim}{operands}\.tnspB"
+    scores, values = rf"HGMMA\.64x{keys}{operands},", rf"HGMMA\.64x{dim}{operands}\.tnspB"
     wanted = {
         "wgmma for the scores": scores,
         "wgmma for the values": values,
-        "TMA": r"UTMALDG\.3D",
+        "TMA": r"UTMALDG\.4D",
         "mbarrier wait": r"SYNCS\.PHASECHK",
-        "bar.arrive": r"BAR\.ARV",
+        "trap to end a wait": r"BPT\.TRAP",
         "setmaxnreg.inc to 224": r"USETMAXREG\.TRY_ALLOC\S* \w+, 0xe0",
         "setmaxnreg.dec to 56": r"USETMAXREG\.DEALLOC\S* 0x38",
     }
@@ -126,18 +115,24 @@ def hopper_faults(function: Function, dtype: str, dim: int) -> Iterator[str]:
         yield "does not start with the 168 registers that setmaxnreg shares out"
 
     # The last product of a group signals gsb0. When ptxas serializes, each is a group of its own.
-    groups = function.count(scores) // (dim // 16) + function.count(values) // 4
+    groups = function.count(scores) // (dim // 16) + function.count(values) // (keys // 16)
     if function.count(r"HGMMA.*gsb0") != groups:
         yield "has its wgmma serialized"
 
     if spoils_a_product(function):
-        yield "writes to a register of a wgmma in flight"
+        yield "touches a register of a wgmma in flight"
 
-    # In both copies of the step, most of a thread's 32 exponentials must come between the products and their wait.
-    marks = {values: "v", r"MUFU\.EX2": "e", r"WARPGROUP\.DEPBAR": "w"}
-    order = "".join(mark for line in function.code for pattern, mark in marks.items() if re.match(pattern, line))
-    if len(re.findall("ve{24,}w", order)) != 2:
+    # Nearly all of a step's exponentials must come between its products and their last wait. The gated loop has two.
+    marks = {values: "v", r"MUFU\.EX2": "e", r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0": "w"}
+    if len(re.findall(f"ve{{{3 * keys // 8},}}w", spelled(kept_path(function, dim), marks))) != 1 + gated:
         yield "does not overlap its softmax with its products"
+
+    # A dropped tile's vote comes first, then the next scores, and only then a wait for another warp: never for a turn.
+    if gated:
+        path = dropped_path(function, dim)
+        order = spelled(path, {r"STS\.U8": "v", r"HGMMA.*gsb0": "s", r"SYNCS\.PHASECHK": "w"})
+        if count(path, "BAR") or not re.fullmatch("(vsw+){2}", order):
+            yield "makes a dropped tile wait before it starts the next scores"
 
 
 def main(library: str) -> int:
@@ -146,12 +141,12 @@ def main(library: str) -> int:
     failed = not shapes
     for (kernel, arch, numbers), (mangled, dtype) in product(shapes, TYPES.items()):
         label = f"{kernel:6} {arch:6} {dtype} {' x '.join(map(str, numbers)):7}"
-        pattern = f"{kernel}_kernel.*{mangled}" + "".join(f"Li{number}E" for number in numbers)
+        pattern = f"{kernel}_kernel.*{mangled}" + "".join(f"L[ib]{number}E" for number in numbers)
         found = [function for key, function in functions.items() if key[0] == arch and re.search(pattern, key[1])]
         faults = [] if found else ["is missing"]
         for function in found:
-            label += f" {function.registers} registers {len(function.code):5} instructions"
-            faults += (mma_faults if kernel == "mma" else hopper_faults)(function, dtype, numbers[0])
+            label += f" {function.registers} registers; {describe_cost(function, numbers[0]):75}"
+            faults += (mma_faults if kernel == "mma" else hopper_faults)(function, dtype, *numbers)
             if function.local_bytes or function.count(r"(LDL|STL)\b"):
                 faults.append("spills")
         print(f"{label}  {'; '.join(faults) or 'ok'}")

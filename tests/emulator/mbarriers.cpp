@@ -45,7 +45,9 @@ void publish_mbarriers() {
     for (auto &[address, state] : mbarriers) state.published = true;
 }
 
-void arrive(uint32_t mbarrier) { arrive_expecting(mbarrier, 0); }
+void arrive(uint32_t mbarrier) {
+    if (!is_lost(Operation::arrival)) arrive_expecting(mbarrier, 0);
+}
 
 void arrive_expecting(uint32_t mbarrier, int bytes) {
     Mbarrier &state = find(mbarrier);
@@ -58,11 +60,13 @@ void arrive_expecting(uint32_t mbarrier, int bytes) {
 }
 
 /* As on a GPU, a waiter sees only the parity. One that is two phases late hangs. */
-void wait_phase(uint32_t mbarrier, uint32_t parity) {
+bool phase_ends(uint32_t mbarrier, uint32_t parity) {
     Mbarrier &state = find(mbarrier);
     if (parity > 1) fault("%u is no parity", parity);
-    wait_while({&state.phase, 1, parity, "the mbarrier at", static_cast<int>(mbarrier)});
+    wait_while({&state.phase, 1, parity, "the mbarrier at", static_cast<int>(mbarrier), ticks + 1});
+    if (state.phase % 2 == parity) return false;
     state.seen = state.seen_by[this_warp()] = state.phase;
+    return true;
 }
 
 Phase current_phase(uint32_t mbarrier) {

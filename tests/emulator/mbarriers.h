@@ -11,7 +11,7 @@ void init_mbarrier(uint32_t mbarrier, int arrivals);
 void publish_mbarriers();
 void arrive(uint32_t mbarrier);
 void arrive_expecting(uint32_t mbarrier, int bytes);
-void wait_phase(uint32_t mbarrier, uint32_t parity);
+bool phase_ends(uint32_t mbarrier, uint32_t parity);
 
 /* One phase of one mbarrier, counted from 0. */
 struct Phase {

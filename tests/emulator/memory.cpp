@@ -111,6 +111,15 @@ cudaError_t cudaMemGetInfo(size_t *unused, size_t *total) {
     return cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+    if (memory_at(to, bytes) == Memory::pageable) return cudaErrorInvalidValue;
+    return enqueue(stream, [=] {
+        const Access access({to});
+        memset(to, value, bytes);
+        return true;
+    });
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
     const Memory target = memory_at(to, bytes), source = memory_at(from, bytes);
     if (!agrees(kind, target, source)) return cudaErrorInvalidValue;

@@ -18,7 +18,7 @@ export RINGFILL_BUILD=$copy/build CCACHE_BASEDIR=$copy
 
 # The tests, by name: the target that each needs, and its command.
 kernels="build/tests/bin/test_emulated_kernels bf16"
-prefill="$tools/python/bin/python -m pytest tests/emulator/test_prefill.py::test_dense"
+prefill="$test_python/bin/python -m pytest tests/emulator/test_prefill.py::test_dense"
 declare -A commands=(
     [a6000]="env RINGFILL_EMULATOR_ARCH=86 $kernels mma"
     [h100]="env RINGFILL_EMULATOR_ARCH=90 $kernels mma"
@@ -76,6 +76,8 @@ mutate "barrier: the warps' counts of tiles" a6000 $at/visit.cuh '/counts are th
 mutate "barrier: a block's reduction" a6000 kernels/cuda/warp.cuh '/__syncthreads/d'
 mutate "copy wait: before the vote" a6000 $mma '/the next K, and any V/d'
 mutate "copy wait: a gated V, one group too few" h100 $mma '/if (tile.gated) {/{n;s/<1>/<2>/}'
+mutate "copy wait: a decoded tile's K" a6000 kernels/cuda/decode.cu "/the tile's K/d"
+mutate "copy wait: a decoded tile's V" a6000 kernels/cuda/decode.cu "/the tile's V/d"
 
 mutate "stream wait: for the rank's own K and V" nccl dist/ring.c '/await(.*own_ready/d'
 mutate "stream wait: for a panel to arrive" nccl dist/ring.c '/await(.*gather->ready/d'
@@ -84,18 +86,22 @@ mutate "stream wait: for a panel's buffer, over MPI" mpi dist/mpi_transport.c '/
 
 mutate "hopper: the barrier after the set-up" hopper $at/hopper_kernel.cuh '/the mbarriers are there/d'
 mutate "hopper: the fence after the mbarriers' set-up" hopper $at/hopper_shared.cuh '/publish_mbarriers/d'
-mutate "hopper: the wait for a K" hopper $at/hopper_shared.cuh '/^ *keys.take(n);/d'
-mutate "hopper: the wait for a V" hopper $consumer \
-    's/? shared.values.take(kept - 1)/? shared.values.boxes[(kept - 1) % 4]/'
-mutate "hopper: the wait for a free slot of K" hopper $producers '/keys.reserve/d'
-mutate "hopper: the wait for a free slot of V" hopper $producers '/values.reserve/d'
-mutate "hopper: the wait for the votes" hopper $at/hopper_shared.cuh '/wait_phase(shared_address(&closed/d'
+mutate "hopper: the barrier after an item is taken" hopper $producers '/the item is there/d'
+mutate "hopper: the wait for a batch" hopper $consumer 's/batches.take(n)/batches.at(n)/'
+mutate "hopper: the wait for a free batch" hopper $producers 's/batches.reserve(listed + made)/batches.at(listed + made)/'
+mutate "hopper: the wait for Q" hopper $consumer '/keys.take(key + i)/d'
+mutate "hopper: the wait for a pair's K" hopper $consumer '/if (first + 2 < count) shared.keys.take/d'
+mutate "hopper: the wait for a gated K" hopper $consumer '/if (index + 2 < count) shared.keys.take/d'
+mutate "hopper: the wait for a pair's V" hopper $consumer '/^            start_values.*weights, shared/s/take(/at(/'
+mutate "hopper: the wait for a gated V" hopper $consumer 's/? shared.values.take(/? shared.values.at(/'
+mutate "hopper: the wait for a free slot" hopper $producers 's/queue.reserve(n)/queue.at(n)/'
+mutate "hopper: the wait for the votes" hopper $at/hopper_shared.cuh '/wait_phase(closed/d'
+mutate "hopper: the wait for a pair's scores" hopper $consumer 's/wait_products<1>/wait_products<2>/'
+mutate "hopper: the wait for a pair's product" hopper $consumer "/the last pair's product/d"
 mutate "hopper: the wait for a kept tile's products" hopper $consumer '/the next scores, and the last/d'
 mutate "hopper: the wait for a dropped tile's product" hopper $consumer '/the next scores alone/d'
-mutate "hopper: the wait before a V is released" hopper $consumer \
-    '/values.release/d; s/const Rise<1> rise/if (kept > 0) shared.values.release(kept - 1); &/'
 mutate "hopper: the fence before the products" hopper $at/hopper_tiles.cuh '/fence_products/d'
-mutate "hopper: the passing of the turn after a dropped tile" hopper $consumer '/} else {/{n;d}'
+mutate "hopper: the passing of the turn" hopper $consumer '/^            pass_turn();/d'
 
 ((tried > 0)) || die "no removal's name matches '$pattern'."
 ((missed == 0)) || die "the emulator missed $missed of $tried removals."

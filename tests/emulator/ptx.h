@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/decoding.h"
 #include "kernels/selection.h"
@@ -62,7 +63,12 @@ inline int __any_sync(unsigned lanes, int vote) { return __ballot_sync(lanes, vo
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fdividef(float a, float b) { return a / b; }
 
+[[noreturn]] inline void __trap() { emulator::trap(); }
+inline void __threadfence() {}
+
+inline int atomicAdd(int *to, int amount) { return std::exchange(*to, *to + amount); }
 inline void atomicAdd(unsigned long long *to, unsigned long long amount) { *to += amount; }
+inline void atomicMax(unsigned long long *to, unsigned long long value) { *to = std::max(*to, value); }
 
 namespace emulator {
 
@@ -71,11 +77,12 @@ using Pointers = std::vector<const void *>;
 
 template <class Argument>
 Pointers pointers_in(const Argument &argument) {
-    static_assert(std::is_scalar_v<Argument>);
     if constexpr (std::is_pointer_v<Argument>)
         return {argument};
-    else
+    else if constexpr (std::is_scalar_v<Argument>)
         return {};
+    else
+        return {argument.counter}; /* the Hopper kernel's Schedule, which is declared too late for a line of its own */
 }
 
 inline Pointers pointers_in(const CUtensorMap &map) { return {mapped_memory(map)}; }
@@ -94,9 +101,9 @@ inline Pointers pointers_in(const rf_decoding &call) {
 }
 
 inline Pointers pointers_in(const rf_attention &call) {
-    return {call.q.data,    call.k.data,          call.v.data,   call.queries.at, call.keys.at,
-            call.list.bits, call.gate.thresholds, call.state,    call.out.data,   call.lse,
-            call.scores.at, call.counts,          call.kept.bits};
+    return {call.q.data,    call.k.data,          call.v.data,    call.queries.at, call.keys.at,
+            call.list.bits, call.gate.thresholds, call.state,     call.out.data,   call.lse,
+            call.scores.at, call.counts,          call.kept.bits, call.partial};
 }
 
 } // namespace emulator

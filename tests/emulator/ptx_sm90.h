@@ -8,6 +8,7 @@
 
 #include "tests/emulator/barriers.h"
 #include "tests/emulator/mbarriers.h"
+#include "tests/emulator/threads.h"
 #include "tests/emulator/tma.h"
 #include "tests/emulator/wgmma.h"
 
@@ -19,9 +20,16 @@ using emulator::commit_products;
 using emulator::copy_box;
 using emulator::fence_products;
 using emulator::init_mbarrier;
+using emulator::phase_ends;
+using emulator::prefetch;
 using emulator::publish_mbarriers;
-using emulator::wait_phase;
-using emulator::wait_products;
+
+inline uint32_t coarse_time() { return emulator::ticks; }
+
+template <int PENDING = 0>
+void wait_products() {
+    emulator::wait_products(PENDING);
+}
 
 template <int COUNT>
 void shrink_registers() {

@@ -44,6 +44,16 @@ Order read_order() {
     fault("RINGFILL_EMULATOR_ORDER is '%s', not compute, transfer or random", text);
 }
 
+Fault read_fault() {
+    const char *text = getenv("RINGFILL_EMULATOR_FAULT");
+    const long long first = number("RINGFILL_EMULATOR_FAULT_FROM", 0);
+    if (!text || !*text) return {Operation::none, first};
+    if (strcmp(text, "mma") == 0) return {Operation::mma, first};
+    if (strcmp(text, "wgmma") == 0) return {Operation::wgmma, first};
+    if (strcmp(text, "arrival") == 0) return {Operation::arrival, first};
+    fault("RINGFILL_EMULATOR_FAULT is '%s', not mma, wgmma or arrival", text);
+}
+
 /* Open MPI and MPICH say how many ranks share the host. Slurm says only how many there are, which is no fewer. */
 int read_gpus() {
     const long long ranks = number("MPI_LOCALNRANKS", number("SLURM_STEP_NUM_TASKS", 1));
@@ -59,6 +69,7 @@ cudaDeviceProp read_model() {
         gpu.major = model.arch / 10;
         gpu.minor = model.arch % 10;
         gpu.totalGlobalMem = number("RINGFILL_EMULATOR_MEMORY", model.memory_gib << 30);
+        gpu.multiProcessorCount = static_cast<int>(number("RINGFILL_EMULATOR_SMS", 2));
         gpu.l2CacheSize = static_cast<int>(model.l2_mib << 20);
         gpu.sharedMemPerBlock = size_t{48} << 10;
         gpu.sharedMemPerMultiprocessor = model.shared_kib << 10;
@@ -78,8 +89,18 @@ const Settings &settings() {
                                   static_cast<int>(number("RINGFILL_EMULATOR_NCCL", 0)),
                                   static_cast<cudaError_t>(number("RINGFILL_EMULATOR_LAUNCH_ERROR", cudaSuccess)),
                                   read_order(),
+                                  read_fault(),
+                                  number("RINGFILL_EMULATOR_LAUNCHES", 0) != 0,
                                   read_model()};
     return read;
+}
+
+bool is_lost(Operation operation) {
+    constexpr long long PERIOD = 101;
+    static long long count = 0;
+    if (operation != settings().planted.operation) return false;
+    const long long past = count++ - settings().planted.first;
+    return past >= 0 && past % PERIOD == 0;
 }
 
 int current_gpu() { return current; }
@@ -153,6 +174,7 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorInvalidResourceHandle: return "invalid resource handle";
+    case cudaErrorLaunchFailure: return "unspecified launch failure";
     case cudaErrorNotReady: return "device not ready";
     case cudaErrorECCUncorrectable: return "uncorrectable ECC error encountered";
     case cudaErrorUnsupportedPtxVersion: return "the provided PTX was compiled with an unsupported toolchain.";

@@ -10,6 +10,13 @@ namespace emulator {
 
 enum class Order { compute, transfer, random };
 
+/* A planted fault: from the `first` operation of its kind on, one in so many is lost. */
+enum class Operation { none, mma, wgmma, arrival };
+struct Fault {
+    Operation operation;
+    long long first;
+};
+
 struct Settings {
     int gpus;
     int first_gpu; /* of the host's, the first that this process sees */
@@ -17,10 +24,15 @@ struct Settings {
     int nccl_version;
     cudaError_t launch_error;
     Order order;
+    Fault planted;
+    bool lists_launches;
     cudaDeviceProp model; /* all but the UUID */
 };
 
 const Settings &settings();
+
+/* Counts an operation, and says whether the planted fault strikes it. */
+bool is_lost(Operation operation);
 
 /* Of the calling thread. */
 int current_gpu();

@@ -12,6 +12,7 @@ struct CUstream_st {
     int gpu, priority;
     bool reserved;
     bool awaiting; /* held by an event */
+    bool capturing;
 };
 
 /* One recording of an event. A stream that waits holds on to the one that was the latest then. */
@@ -110,7 +111,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
     if (flags != cudaStreamNonBlocking) fault("only non-blocking streams are emulated");
-    *stream = new CUstream_st{{}, current_gpu(), priority, false, false};
+    *stream = new CUstream_st{{}, current_gpu(), priority, false, false, false};
     const auto higher = [=](cudaStream_t other) { return other->priority < priority; };
     streams.insert(std::find_if(streams.begin(), streams.end(), higher), *stream);
     return cudaSuccess;
@@ -119,12 +120,30 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
 /* Stops as soon as the stream is empty, and leaves the others as they then are. */
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     check_exists(stream);
+    if (stream->capturing) fault("the host waits for a stream that is being captured");
     if (must_synchronize == stream) must_synchronize = nullptr;
     check_no_pageable_copy();
     while (!stream->queue.empty() && sticky == cudaSuccess) {
         if (!step_once(stream)) rf_nap(1e-4);
     }
     return sticky;
+}
+
+/* No graph is made: the work stays in the stream, as if the graph were launched at the end of its capture. */
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    stream->capturing = true;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *) {
+    stream->capturing = false;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+    check_exists(stream);
+    *status = stream->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+    return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {

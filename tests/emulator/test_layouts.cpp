@@ -86,17 +86,19 @@ void check_ldmatrix(emulator::WarpOperation operation) {
     }
 }
 
-/* The tile that the Hopper tests fetch. Its tensor, [rows, heads, DIM], ends before it does. */
-constexpr int ROWS = 60, HEADS = 3, FIRST_ROW = 7, HEAD = 1, WARPGROUP = 4 * LANES;
+/* The tiles that the Hopper tests fetch from a tensor [rows, heads, DIM]: a short one, and then a whole one. */
+constexpr int ROWS = 120, HEADS = 3, HEAD = 1, WARPGROUP = 4 * LANES;
+constexpr int FIRST_ROWS[] = {7, 56}, COUNTS[] = {40, 64};
 
 template <int DIM>
 float tile_element(int key, int column) {
-    return FIRST_ROW + key < ROWS ? element(B, ((FIRST_ROW + key) * HEADS + HEAD) * DIM + column) : 0;
+    const int tile = key / 64, row = key % 64 - (64 - COUNTS[tile]);
+    return row >= 0 ? element(B, ((FIRST_ROWS[tile] + row) * HEADS + HEAD) * DIM + column) : 0;
 }
 
-/* Fetches the tile as the kernel does, and runs `body` on it in a warpgroup. */
-template <int DIM>
-void with_tile(rf_dtype dtype, const std::function<void(int thread, char *tile)> &body) {
+/* Fetches a step's tiles as the kernel does, and runs `body` on them in a warpgroup. */
+template <int DIM, int KEYS>
+void with_tiles(rf_dtype dtype, const std::function<void(int thread, rf::Boxes<DIM, KEYS> &tiles)> &body) {
     std::vector<float> values(size_t{ROWS} * HEADS * DIM);
     for (size_t i = 0; i < values.size(); i++) values[i] = element(B, static_cast<int>(i));
     rf_heads tensor = {nullptr, ROWS, HEADS, int64_t{HEADS} * DIM, DIM};
@@ -105,57 +107,63 @@ void with_tile(rf_dtype dtype, const std::function<void(int thread, char *tile)>
     rf::Gpu gpu{};
     gpu.dtype = dtype;
     CUtensorMap map;
-    assert_ok(rf::map_heads(gpu, tensor, ROWS, DIM, map));
+    assert_ok(rf::map_heads(gpu, tensor, DIM, map));
 
-    using Shared = rf::Boxes<DIM>[3]; /* an mbarrier, a gap and the tile */
-    run_block(WARPGROUP, 48 << 10, [&](int thread) {
-        rf::Boxes<DIM> &tile = rf::shared_memory<Shared>()[2];
+    struct Shared {
+        char mbarrier_and_gap[3 << 10];
+        rf::Boxes<DIM, KEYS> tiles;
+    };
+    run_block(WARPGROUP, sizeof(Shared), [&](int thread) {
+        rf::Boxes<DIM, KEYS> &tiles = rf::shared_memory<Shared>().tiles;
         if (thread == 0) {
             rf::init_mbarrier(0, 1);
             rf::publish_mbarriers();
-            tile.fetch(map, FIRST_ROW, HEAD, 0);
+            rf::arrive_expecting(0, sizeof tiles);
+            for (int i = 0; i < KEYS / 64; i++) tiles.fetch(i, map, HEAD, FIRST_ROWS[i], COUNTS[i], 0);
         }
         __syncthreads();
-        rf::wait_phase(0, 0);
-        body(thread, tile.at[0]);
+        while (!rf::phase_ends(0, 0)) continue;
+        body(thread, tiles);
     });
     assert_int_equal(cudaFreeHost(tensor.data), cudaSuccess);
 }
 
-/* The tile as CuTe's B [n, k] of a product: keys by columns for K, and columns by keys for V. */
-template <class Element, int DIM, cute::GMMA::Major MAJOR>
-auto as_operand(char *tile) {
+/* The tiles as CuTe's B [n, k] of a product: keys by columns for K, and columns by keys for V. */
+template <class Element, int DIM, int KEYS, cute::GMMA::Major MAJOR>
+auto as_operand(void *tiles) {
     using namespace cute;
-    const auto data = make_smem_ptr(reinterpret_cast<Element *>(tile));
+    const auto data = make_smem_ptr(static_cast<Element *>(tiles));
     if constexpr (MAJOR == GMMA::Major::K) {
-        return make_tensor(data, tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<_64, Int<DIM>>{}));
+        return make_tensor(data, tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<KEYS>, Int<DIM>>{}));
     } else {
         const GMMA::Layout_MN_SW128_Atom<Element> atom;
-        return make_tensor(data, tile_to_shape(atom, Shape<Int<DIM>, _64>{}, Step<_2, _1>{}));
+        return make_tensor(data, tile_to_shape(atom, Shape<Int<DIM>, Int<KEYS>>{}, Step<_2, _1>{}));
     }
 }
 
-/* TMA must leave the tile in CuTe's layout, the kernel must describe it as CuTe does, and wgmma must then multiply. */
-template <class T, class Element, int DIM, cute::GMMA::Major MAJOR>
+/* TMA must leave the tiles in CuTe's layout, the kernel must describe them as CuTe does, and wgmma must then multiply.
+ */
+template <class T, class Element, int DIM, int KEYS, cute::GMMA::Major MAJOR>
 void check_wgmma(rf_dtype dtype) {
     using namespace cute;
     constexpr bool VALUES = MAJOR == GMMA::Major::MN;
-    constexpr int N = size<0>(decltype(as_operand<Element, DIM, MAJOR>(nullptr).layout()){}), STEPS = 64 * DIM / N / 16;
+    constexpr int N = VALUES ? DIM : KEYS, STEPS = KEYS * DIM / N / 16;
     using Traits = MMA_Traits<
         decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<N>, _16>, GMMA::Major::K, MAJOR>())>;
     const auto b = [](int n, int k) { return VALUES ? tile_element<DIM>(k, n) : tile_element<DIM>(n, k); };
 
     int misplaced = 0, misdescribed = 0, wrong = 0;
-    with_tile<DIM>(dtype, [&](int thread, char *tile) {
-        const auto operand = as_operand<Element, DIM, MAJOR>(tile);
-        for (int i = thread; i < 64 * DIM; i += WARPGROUP) misplaced += float{operand(i % N, i / N)} != b(i % N, i / N);
+    with_tiles<DIM, KEYS>(dtype, [&](int thread, rf::Boxes<DIM, KEYS> &tiles) {
+        const auto operand = as_operand<Element, DIM, KEYS, MAJOR>(&tiles);
+        for (int i = thread; i < KEYS * DIM; i += WARPGROUP)
+            misplaced += float{operand(i % N, i / N)} != b(i % N, i / N);
 
         uint32_t a[STEPS][4];
         float d[N / 8][4];
         for (int step = 0; step < STEPS; step++) gather<typename Traits::ALayout>(a[step], dtype, C + step, thread);
         rf::fence_products();
         for (int step = 0; step < STEPS; step++) {
-            const uint64_t ours = (VALUES ? rf::describe_values : rf::describe_keys)(rf::shared_address(tile), step);
+            const uint64_t ours = VALUES ? rf::describe_values(tiles, step) : rf::describe_keys(tiles, step);
             const auto slice = local_tile(operand, Shape<Int<N>, _16>{}, make_coord(0, step));
             const uint64_t unused = VALUES && DIM == 64 ? uint64_t{0x3fff} << 16 : 0; /* there is no second box */
             misdescribed += (ours | unused) != (GMMA::make_gmma_desc<MAJOR>(slice).desc_ | unused);
@@ -178,12 +186,13 @@ void check_wgmma(rf_dtype dtype) {
     assert_int_equal(wrong, 0);
 }
 
+template <int KEYS>
 void tma_and_wgmma_agree_with_cute(void **) {
     using cute::GMMA::Major;
-    check_wgmma<__nv_bfloat16, cute::bfloat16_t, 128, Major::K>(RF_BF16);
-    check_wgmma<__nv_bfloat16, cute::bfloat16_t, 128, Major::MN>(RF_BF16);
-    check_wgmma<__half, cute::half_t, 64, Major::K>(RF_F16);
-    check_wgmma<__half, cute::half_t, 64, Major::MN>(RF_F16);
+    check_wgmma<__nv_bfloat16, cute::bfloat16_t, 128, KEYS, Major::K>(RF_BF16);
+    check_wgmma<__nv_bfloat16, cute::bfloat16_t, 128, KEYS, Major::MN>(RF_BF16);
+    check_wgmma<__half, cute::half_t, 64, KEYS, Major::K>(RF_F16);
+    check_wgmma<__half, cute::half_t, 64, KEYS, Major::MN>(RF_F16);
 }
 
 void mma_agrees_with_cute(void **) {
@@ -201,6 +210,7 @@ void ldmatrix_agrees_with_cute(void **) {
 int main() {
     setenv("RINGFILL_EMULATOR_ARCH", "90", 1);
     const CMUnitTest layouts[] = {cmocka_unit_test(mma_agrees_with_cute), cmocka_unit_test(ldmatrix_agrees_with_cute),
-                                  cmocka_unit_test(tma_and_wgmma_agree_with_cute)};
+                                  cmocka_unit_test(tma_and_wgmma_agree_with_cute<64>),
+                                  cmocka_unit_test(tma_and_wgmma_agree_with_cute<128>)};
     return cmocka_run_group_tests(layouts, nullptr, nullptr);
 }

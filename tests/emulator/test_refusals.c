@@ -1,12 +1,15 @@
 /* What the CUDA device refuses, and the misuse that the emulator must not let pass. Each case runs in a process of its
  * own, since the emulator reads its settings once and ends the process at a fault. */
+#include <cuda_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/sizes.h"
 #include "kernels/device.h"
+#include "ringfill/attention.h"
 #include "tests/unit.h"
 
 enum { FAULT = -1, COUNT = 64, BYTES = COUNT * sizeof(float) };
@@ -37,7 +40,7 @@ static void assert_ends(rf_status (*action)(void), const char *variable, const c
         _exit(status);
     }
     int status = 0;
-    char text[RF_MESSAGE_BYTES] = "";
+    char text[1 << 14] = "";
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_true(pread(fileno(messages), text, sizeof text - 1, 0) >= 0);
     fclose(messages);
@@ -60,6 +63,98 @@ static void opening_refuses_what_cannot_work(void **unused) {
     assert_ends(open_gpu, "RINGFILL_EMULATOR_GPUS", "0", RF_BAD_INPUT, "shows this process no GPU");
     assert_ends(open_third_gpu, "RINGFILL_EMULATOR_GPUS", "2", RF_BAD_INPUT, "no GPU 2: this process sees 2");
     assert_ends(open_third_gpu, "RINGFILL_EMULATOR_GPUS", "3", RF_OK, "");
+}
+
+/* The message names the kernel, and holds any warning. */
+static rf_status open_h100(void) {
+    setenv("RINGFILL_EMULATOR_ARCH", "90", 1);
+    RF_TRY(open_gpu());
+    rf_set_error("kernel %s. %s", gpu->kernel, gpu->warning);
+    return RF_OK;
+}
+
+static const char *planted;
+
+static rf_status open_faulty_h100(void) {
+    setenv("RINGFILL_EMULATOR_FAULT", planted, 1);
+    return open_h100();
+}
+
+static rf_status insist_on_hopper(void) {
+    setenv("RINGFILL_EMULATOR_ARCH", "90", 1);
+    return open_hopper();
+}
+
+/* The trial makes 25,000 wgmma. A fault may start at any of them, and must be found in the part that it starts in. */
+static void a_wrong_hopper_kernel_gives_way_to_mma(void **unused) {
+    (void)unused;
+    static const char *const finds[][2] = {
+        {"0", "dense attention of the hopper kernel at head dim 128"},
+        {"5000", "gated attention of the hopper kernel at head dim 128"},
+        {"10500", "listed attention of the hopper kernel at head dim 128"},
+        {"13800", "dense attention of the hopper kernel at head dim 64"},
+        {"17000", "gated attention of the hopper kernel at head dim 64"},
+        {"20500", "listed attention of the hopper kernel at head dim 64"},
+    };
+    planted = "wgmma";
+    for (size_t i = 0; i < RF_COUNT(finds); i++) {
+        char words[128];
+        snprintf(words, sizeof words, "kernel mma. on GPU 0 (emulated H100), %s", finds[i][1]);
+        assert_ends(open_faulty_h100, "RINGFILL_EMULATOR_FAULT_FROM", finds[i][0], RF_OK, words);
+    }
+    assert_ends(open_h100, NULL, NULL, RF_OK, "kernel hopper. ");
+    assert_ends(insist_on_hopper, "RINGFILL_EMULATOR_FAULT", "wgmma", RF_FAILED, "is allowed. Use --kernel mma.");
+}
+
+static void a_gpu_on_which_mma_is_wrong_is_not_used(void **unused) {
+    (void)unused;
+    assert_ends(open_h100, "RINGFILL_EMULATOR_FAULT", "mma", RF_FAILED, "of the mma kernel at head dim 128 is off by");
+}
+
+/* Each of these loses an arrival at another mbarrier. The emulator would abort a kernel that hung. */
+static void a_lost_arrival_is_an_error_and_no_hang(void **unused) {
+    (void)unused;
+    planted = "arrival";
+    for (int first = 0; first < 2400; first += 1 + first / 2) {
+        char text[16];
+        snprintf(text, sizeof text, "%d", first);
+        assert_ends(open_faulty_h100, "RINGFILL_EMULATOR_FAULT_FROM", text, RF_FAILED, "waited seconds at a barrier");
+    }
+}
+
+/* Makes a call of the drop-in while its stream is captured, and one after. Each ends with a launch of mma, of 128
+ * threads, or of hopper, of 384. */
+static rf_status flash_in_and_after_a_capture(void) {
+    enum { ROWS = 8, DIM = 64, TENSOR = ROWS * DIM * 2 };
+    setenv("RINGFILL_EMULATOR_ARCH", "90", 1);
+    setenv("RINGFILL_EMULATOR_LAUNCHES", "1", 1);
+    RF_TRY(rf_cuda_open(0, RF_BF16, "mma", &gpu));
+    RF_TRY(rf_device_alloc(gpu, RF_PINNED_MEMORY, 3 * (size_t)TENSOR, &buffer));
+    char *memory = memset(buffer.data, 0, buffer.bytes);
+    rf_flash_call flash = {.batch = 1, .queries = ROWS, .keys = ROWS, .heads = 1, .kv_heads = 1, .head_dim = DIM};
+    flash.type = RF_FLASH_BF16;
+    flash.q = flash.k = flash.v = flash.out = (rf_flash_tensor){memory, 0, DIM, DIM};
+    flash.out.data = memory + TENSOR;
+    flash.workspace = memory + 2 * (size_t)TENSOR;
+    flash.stream = gpu->streams[RF_COMPUTE];
+
+    cudaStreamBeginCapture(flash.stream, cudaStreamCaptureModeGlobal);
+    RF_TRY(rf_flash_attention(&flash));
+    cudaStreamEndCapture(flash.stream, NULL);
+    fputs("captured\n", stderr);
+    RF_TRY(rf_flash_attention(&flash));
+    rf_set_error("done");
+    return RF_OK;
+}
+
+static void the_drop_in_chooses_as_a_job_does(void **unused) {
+    (void)unused;
+    rf_status (*const flash)(void) = flash_in_and_after_a_capture;
+    assert_ends(flash, NULL, NULL, RF_OK, "128 threads\ncaptured");
+    assert_ends(flash, NULL, NULL, RF_OK, "384 threads\ndone");
+    assert_ends(flash, "RINGFILL_KERNEL", "mma", RF_OK, "128 threads\ndone");
+    assert_ends(flash, "RINGFILL_EMULATOR_FAULT", "wgmma", RF_OK, "128 threads\ndone");
+    assert_ends(flash, "RINGFILL_EMULATOR_FAULT", "wgmma", RF_OK, "Attention uses the slower mma kernel");
 }
 
 static rf_status allocate_7_mib(void) {
@@ -157,6 +252,10 @@ static void the_emulator_faults_on_misused_memory(void **unused) {
 int main(void) {
     const struct CMUnitTest refusals[] = {
         cmocka_unit_test(opening_refuses_what_cannot_work),
+        cmocka_unit_test(a_wrong_hopper_kernel_gives_way_to_mma),
+        cmocka_unit_test(a_gpu_on_which_mma_is_wrong_is_not_used),
+        cmocka_unit_test(a_lost_arrival_is_an_error_and_no_hang),
+        cmocka_unit_test(the_drop_in_chooses_as_a_job_does),
         cmocka_unit_test(out_of_memory_says_how_much),
         cmocka_unit_test(attention_refuses_shapes_without_a_kernel),
         cmocka_unit_test(each_gpu_has_its_own_streams_and_events),

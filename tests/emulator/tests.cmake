@@ -3,7 +3,9 @@
 add_library(rf_gpu_suite OBJECT emulator/test_kernels.c emulator/test_visits.c)
 target_link_libraries(rf_gpu_suite PUBLIC rf_kernel_suite)
 rf_unit_test(test_cuda_kernels LIBRARIES rf_gpu_suite rf_cuda)
-rf_unit_test(test_cuda_refusals SOURCES emulator/test_refusals.c LIBRARIES rf_cuda_emulated)
+rf_unit_test(test_cuda_refusals SOURCES emulator/test_refusals.c LIBRARIES rf_dropin rf_cuda_emulated)
+rf_unit_test(test_hopper_order SOURCES emulator/test_hopper_order.cpp LIBRARIES rf_kernel_suite rf_cuda_emulated)
+set_target_properties(test_hopper_order PROPERTIES CXX_EXTENSIONS OFF)
 
 add_executable(test_emulated_kernels)
 target_link_libraries(test_emulated_kernels PRIVATE rf_gpu_suite rf_cuda_emulated)

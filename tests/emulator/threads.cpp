@@ -2,6 +2,7 @@
  * warp, the lanes run one after another up to the next operation that they do together. */
 #include "tests/emulator/threads.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -19,7 +20,8 @@
 namespace emulator {
 
 uint3 thread_id, block_id;
-dim3 block_size;
+dim3 block_size, grid_size;
+uint32_t ticks;
 
 namespace {
 
@@ -51,6 +53,7 @@ Thread threads[MOST_THREADS];
 Warp warps[MOST_WARPS];
 const std::function<void()> *kernel_body;
 uint32_t rounds; /* in each of which every warp has a turn */
+bool trapped;
 char *shared;
 size_t shared_bytes;
 std::map<std::pair<int, const void *>, size_t> shared_limits; /* of the kernels that opted in, on each GPU */
@@ -88,6 +91,7 @@ bool run_warp(int index) {
         warp.waiting &= ~warp.ready;
         if (warp.ready == 0) return moved;
         switch_fiber(host, next_lane(index));
+        if (trapped) return true;
         if (warp.joined == 0 || warp.waiting != 0) continue;
 
         for (int lane = 0; lane < LANES; lane++) {
@@ -99,14 +103,17 @@ bool run_warp(int index) {
     }
 }
 
-[[noreturn]] void report_deadlock(int count) {
+void report_deadlock(int count) {
+    constexpr uint32_t MOST_TICKS = 3;
+    if (ticks++ == MOST_TICKS) fault("the kernel hangs: no wait of that deadlock is bounded");
+    if (ticks > 1) return;
     std::string text;
     for (int warp = 0; warp < count; warp++) {
         if (warps[warp].waiting == 0) continue;
         const Wait &wait = *threads[warp * LANES + __builtin_ctz(warps[warp].waiting)].wait;
         text += "\n  warp " + std::to_string(warp) + " waits for " + wait.thing + " " + std::to_string(wait.number);
     }
-    fault("deadlock in block (%u, %u):%s", block_id.x, block_id.y, text.c_str());
+    fprintf(stderr, "emulator: deadlock in block (%u, %u):%s\n", block_id.x, block_id.y, text.c_str());
 }
 
 void run_block() {
@@ -117,9 +124,10 @@ void run_block() {
         bool moved = waiting = false;
         for (const int warp : turns(count)) {
             moved |= run_warp(warp);
+            if (trapped) return;
             waiting |= warps[warp].waiting != 0;
         }
-        if (!moved && !land_box()) report_deadlock(count);
+        if (!moved && waiting && !land_box()) report_deadlock(count);
     }
     retire_products();
     retire_boxes();
@@ -130,6 +138,7 @@ void run_block() {
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &body) {
     kernel_body = &body;
     block_size = config.blockDim;
+    grid_size = config.gridDim;
     shared_bytes = config.dynamicSmemBytes;
     if (posix_memalign(reinterpret_cast<void **>(&shared), SHARED_ALIGNMENT, shared_bytes)) fault("out of memory");
     for (unsigned i = 0; i < block_size.x; i++) {
@@ -137,7 +146,7 @@ void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &bod
     }
     for (const unsigned block : turns(static_cast<int>(config.gridDim.x * config.gridDim.y))) {
         block_id = {block % config.gridDim.x, block / config.gridDim.x, 0};
-        run_block();
+        if (!trapped) run_block();
     }
     free(shared);
 }
@@ -162,6 +171,10 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::ve
     for (const void *pointer : pointers) {
         if (pointer && memory_at(pointer) == Memory::pageable) fault("a kernel was given the host pointer %p", pointer);
     }
+    if (settings().lists_launches) {
+        fprintf(stderr, "emulator: launch of %u blocks with %zu shared bytes and %u threads\n", grid.x * grid.y,
+                config.dynamicSmemBytes, block.x);
+    }
     return enqueue(config.stream, [config, pointers = std::move(pointers), body = std::move(body)] {
         const Access access(pointers);
         run_grid(config, body);
@@ -175,6 +188,13 @@ void as_warp(WarpOperation operation, void *operands) {
     warp.operands[this_lane()] = operands;
     warp.joined |= 1U << this_lane();
     stop();
+}
+
+void trap() {
+    trapped = true;
+    break_gpus(cudaErrorLaunchFailure);
+    switch_fiber(threads[thread_id.x].fiber, host);
+    fault("a thread went on after its trap");
 }
 
 void converge() {

@@ -13,7 +13,7 @@ namespace emulator {
 constexpr int LANES = 32, MOST_WARPS = 32;
 
 extern uint3 thread_id, block_id;
-extern dim3 block_size;
+extern dim3 block_size, grid_size; /* of the kernel that runs, or ran last */
 
 inline int this_warp() { return static_cast<int>(thread_id.x / LANES); }
 inline int this_lane() { return static_cast<int>(thread_id.x % LANES); }
@@ -34,14 +34,22 @@ Operands &of(void *const *lanes, int lane) {
 /* __syncwarp. */
 void converge();
 
-/* Holds one thread while (*word & mask) == value. The last two name the cause in the report of a deadlock. */
+/* The GPU's coarse clock. It ticks only in a deadlock, which the kernel then has a few ticks to end with a trap. */
+extern uint32_t ticks;
+
+/* Abandons the kernel, and fails all work from then on. */
+[[noreturn]] void trap();
+
+/* Holds one thread while (*word & mask) == value, or at most until the clock reaches `deadline`. `thing` and `number`
+ * name the cause in the report of a deadlock. */
 struct Wait {
     const uint32_t *word;
     uint32_t mask, value;
     const char *thing;
     int number;
+    uint32_t deadline = UINT32_MAX;
 
-    bool holds() const { return (*word & mask) == value; }
+    bool holds() const { return (*word & mask) == value && ticks < deadline; }
 };
 void wait_while(const Wait &wait);
 

@@ -1,5 +1,6 @@
 #include "tests/emulator/tma.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -11,7 +12,7 @@
 namespace emulator {
 namespace {
 
-constexpr int RANK = 3, ELEMENT_BYTES = 2, CHUNK_BYTES = 16;
+constexpr int RANK = 4, ELEMENT_BYTES = 2, CHUNK_BYTES = 16;
 
 /* What a CUtensorMap holds here. */
 struct Map {
@@ -50,7 +51,7 @@ CUresult encode(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, voi
                 CUtensorMapFloatOOBfill fill) {
     if ((type != CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 && type != CU_TENSOR_MAP_DATA_TYPE_FLOAT16) || rank != RANK ||
         interleave != CU_TENSOR_MAP_INTERLEAVE_NONE || swizzle != CU_TENSOR_MAP_SWIZZLE_128B ||
-        fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE || steps[0] != 1 || steps[1] != 1 || steps[2] != 1) {
+        fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE || std::count(steps, steps + RANK, 1) != RANK) {
         fault("this kind of tensor map is not emulated");
     }
     if (settings().model.major < 9) return CUDA_ERROR_NOT_SUPPORTED;
@@ -88,13 +89,22 @@ void copy_chunk(const Box &box, uint32_t offset) {
 
 } // namespace
 
+std::function<void(const void *tensor, int z, int w)> on_copy;
+
+void prefetch(const void *data, uint32_t bytes) {
+    if (reinterpret_cast<uintptr_t>(data) % 16 != 0 || bytes % 16 != 0 || memory_at(data, bytes) == Memory::pageable) {
+        fault("a prefetch of %u bytes at %p is misaligned, or not of the GPU's memory", bytes, data);
+    }
+}
+
 const void *mapped_memory(const CUtensorMap &map) { return contents(map).data; }
 
-void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, uint32_t mbarrier) {
-    Box box = {contents(map), {x, y, z}, to, 0, current_phase(mbarrier)};
+void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w, uint32_t mbarrier) {
+    Box box = {contents(map), {x, y, z, w}, to, 0, current_phase(mbarrier)};
     if (!box.map.data) fault("TMA was given a tensor map that was never encoded");
     if (x * ELEMENT_BYTES % CHUNK_BYTES != 0) fault("a box starts at column %d, which is misaligned", x);
-    box.bytes = ROW_BYTES * box.map.box[1] * box.map.box[2];
+    box.bytes = ROW_BYTES * box.map.box[1] * box.map.box[2] * box.map.box[3];
+    if (on_copy) on_copy(box.map.data, z, w);
     memset(shared_at(to, box.bytes, ATOM_BYTES), POISON, box.bytes);
     for (uint32_t address = to; address < to + box.bytes; address += ATOM_BYTES) {
         Atom &atom = atoms[address];

@@ -1,10 +1,11 @@
-/* Hopper's copy engine, for boxes of three dimensions and 16-bit elements with the 128-byte swizzle. */
+/* Hopper's copy engine, for boxes of four dimensions and 16-bit elements with the 128-byte swizzle. */
 #ifndef RF_TESTS_EMULATOR_TMA_H
 #define RF_TESTS_EMULATOR_TMA_H
 
 #include <cuda.h>
 
 #include <cstdint>
+#include <functional>
 
 namespace emulator {
 
@@ -17,7 +18,13 @@ inline uint32_t swizzled(uint32_t address) { return address ^ (address / ROW_BYT
 const void *mapped_memory(const CUtensorMap &map);
 
 /* The target turns to NaN at once, and gets its data only when no warp can move. */
-void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, uint32_t mbarrier);
+void copy_box(uint32_t to, const CUtensorMap &map, int x, int y, int z, int w, uint32_t mbarrier);
+
+/* If a test sets it, it is told of each copy as that starts: the tensor's first element, and the box's z and w. */
+extern std::function<void(const void *tensor, int z, int w)> on_copy;
+
+/* Only checks the range. */
+void prefetch(const void *data, uint32_t bytes);
 
 /* Finishes one copy, if any is in flight. */
 bool land_box();

@@ -17,13 +17,14 @@ template <bool TRANSPOSED>
 void load_four(void *const *lanes) {
     for (int m = 0; m < 4; m++) {
         uint16_t matrix[8][8];
-        unsigned bank_groups = 0;
+        uint32_t in_banks[8] = {}; /* the address that each group of banks serves, plus one */
         for (int row = 0; row < 8; row++) {
             const uint32_t address = of<LoadMatrices>(lanes, 8 * m + row).row;
             memcpy(matrix[row], shared_at(address, sizeof matrix[row], sizeof matrix[row]), sizeof matrix[row]);
-            bank_groups |= 1U << (address / 16 % 8);
+            uint32_t &served = in_banks[address / 16 % 8];
+            if (served != 0 && served != address + 1) fault("the rows of an ldmatrix conflict in their banks");
+            served = address + 1;
         }
-        if (bank_groups != 0xff) fault("the rows of an ldmatrix conflict in their banks");
         for (int lane = 0; lane < LANES; lane++) {
             const int g = lane / 4, t = 2 * (lane % 4);
             const uint32_t low = TRANSPOSED ? matrix[t][g] : matrix[g][t];
@@ -43,6 +44,7 @@ std::vector<float> list_values(rf_dtype dtype) {
 
 template <rf_dtype DTYPE>
 void multiply(void *const *lanes) {
+    if (is_lost(Operation::mma)) return;
     const float *value = all_values(DTYPE);
     float a[16][16], b[16][8], c[16][8];
     for (int lane = 0; lane < LANES; lane++) {

@@ -3,6 +3,8 @@
 
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <utility>
 #include <vector>
 
 #include "base/random.h"
@@ -32,22 +34,33 @@ struct Operand {
     uint32_t held[4];
 };
 
-struct Warp {
-    bool fenced, uncommitted;
-    uint64_t history; /* a hash of its products */
+/* The products between two commits. */
+struct Group {
     std::vector<Accumulator> accumulators;
     std::vector<Operand> operands;
     std::vector<uint32_t> atoms;
+};
+
+struct Warp {
+    bool fenced;
+    uint64_t history; /* a hash of its products */
+    Group open;
+    std::deque<Group> committed;
 };
 
 Warp warps[MOST_WARPS];
 
 Accumulator &take_accumulator(Warp &warp, void *const *lanes) {
     const Wgmma &first = of<Wgmma>(lanes, 0);
-    for (Accumulator &taken : warp.accumulators) {
+    for (const Group &group : warp.committed) {
+        for (const Accumulator &taken : group.accumulators) {
+            if (taken.of_lane[0] == first.d) fault("two groups of wgmma in flight on one D are not emulated");
+        }
+    }
+    for (Accumulator &taken : warp.open.accumulators) {
         if (taken.of_lane[0] == first.d && taken.columns == first.columns) return taken;
     }
-    Accumulator &fresh = warp.accumulators.emplace_back();
+    Accumulator &fresh = warp.open.accumulators.emplace_back();
     fresh.columns = first.columns;
     for (int lane = 0; lane < LANES; lane++) {
         fresh.of_lane[lane] = of<Wgmma>(lanes, lane).d;
@@ -73,7 +86,7 @@ void read_b(Warp &warp, const Wgmma &product, float (&b)[DEPTH][MOST_COLUMNS]) {
             const uint32_t address =
                 start + row / 8 * stride + row % 8 * ROW_BYTES + column / 64 * leading + column % 64 * 2;
             if (row % 8 == 0 && column % 64 == 0) {
-                start_reading(warp.atoms.emplace_back(address / ATOM_BYTES * ATOM_BYTES));
+                start_reading(warp.open.atoms.emplace_back(address / ATOM_BYTES * ATOM_BYTES));
             }
             uint16_t chunk[8];
             memcpy(chunk, shared_at(swizzled(address), sizeof chunk, sizeof chunk), sizeof chunk);
@@ -86,7 +99,6 @@ void start(void *const *lanes) {
     Warp &warp = warps[this_warp()];
     const Wgmma &product = of<Wgmma>(lanes, 0);
     if (!warp.fenced) fault("warp %d opens a group of wgmma without a fence", this_warp());
-    warp.uncommitted = true;
     warp.history = rf_random_bits(warp.history, product.b);
 
     float a[16][DEPTH], b[DEPTH][MOST_COLUMNS];
@@ -94,12 +106,13 @@ void start(void *const *lanes) {
         const Wgmma &mine = of<Wgmma>(lanes, lane);
         if (mine.b != product.b || mine.accumulate != product.accumulate) fault("the lanes of a wgmma disagree");
         unpack_a(a, lane, mine.a, all_values(product.dtype));
-        warp.operands.push_back({mine.a, {mine.a[0], mine.a[1], mine.a[2], mine.a[3]}});
+        warp.open.operands.push_back({mine.a, {mine.a[0], mine.a[1], mine.a[2], mine.a[3]}});
     }
     read_b(warp, product, b);
 
     Accumulator &d = take_accumulator(warp, lanes);
     if (!product.accumulate) memset(d.at, 0, sizeof d.at);
+    if (is_lost(Operation::wgmma)) return;
     for (int row = 0; row < 16; row++) {
         for (int first = 0; first < product.columns; first += 32) {
             Four sums[8], of_b;
@@ -115,13 +128,11 @@ void start(void *const *lanes) {
     }
 }
 
-void finish(void *const *) {
-    Warp &warp = warps[this_warp()];
-    if (warp.uncommitted) fault("warp %d waits for a wgmma that it has not committed", this_warp());
-    for (const Operand &operand : warp.operands) {
+void finish(Group &group) {
+    for (const Operand &operand : group.operands) {
         if (memcmp(operand.registers, operand.held, sizeof operand.held) != 0) fault("A changed under a wgmma");
     }
-    for (Accumulator &d : warp.accumulators) {
+    for (Accumulator &d : group.accumulators) {
         for (int lane = 0; lane < LANES; lane++) {
             for (int i = 0; i < d.columns / 2; i++) {
                 if (!std::isnan(d.of_lane[lane][i])) fault("D changed under a wgmma");
@@ -129,11 +140,23 @@ void finish(void *const *) {
             }
         }
     }
-    for (const uint32_t atom : warp.atoms) stop_reading(atom);
+    for (const uint32_t atom : group.atoms) stop_reading(atom);
+}
+
+void commit(void *const *) {
+    Warp &warp = warps[this_warp()];
+    warp.committed.push_back(std::exchange(warp.open, {}));
     warp.fenced = false;
-    warp.accumulators.clear();
-    warp.operands.clear();
-    warp.atoms.clear();
+}
+
+void wait(void *const *lanes) {
+    Warp &warp = warps[this_warp()];
+    if (!warp.open.accumulators.empty()) fault("warp %d waits for a wgmma that it has not committed", this_warp());
+    while (static_cast<int>(warp.committed.size()) > of<int>(lanes, 0)) {
+        finish(warp.committed.front());
+        warp.committed.pop_front();
+    }
+    warp.fenced = false;
 }
 
 } // namespace
@@ -142,21 +165,25 @@ void fence_products() {
     as_warp([](void *const *) { warps[this_warp()].fenced = true; }, nullptr);
 }
 
-void start_product(Wgmma operands) { as_warp(start, &operands); }
+std::function<void(const Wgmma &product)> on_product;
 
-void commit_products() {
-    as_warp([](void *const *) { warps[this_warp()].fenced = warps[this_warp()].uncommitted = false; }, nullptr);
+void start_product(Wgmma operands) {
+    if (on_product) on_product(operands);
+    as_warp(start, &operands);
 }
 
+void commit_products() { as_warp(commit, nullptr); }
+
 /* The other warps run first, so that one which has been told too early that B is free overwrites it. */
-void wait_products() {
+void wait_products(int pending) {
     give_way();
-    as_warp(finish, nullptr);
+    as_warp(wait, &pending);
 }
 
 void retire_products() {
     for (int warp = 0; warp < MOST_WARPS; warp++) {
-        if (!warps[warp].accumulators.empty()) fault("warp %d ended with a wgmma in flight", warp);
+        if (!warps[warp].open.accumulators.empty() || !warps[warp].committed.empty())
+            fault("warp %d ended with a wgmma in flight", warp);
         if (warps[warp].history != warps[warp & ~3].history) fault("warp %d's wgmma were not its warpgroup's", warp);
     }
     for (Warp &warp : warps) warp.history = 0;

@@ -3,6 +3,7 @@
 #define RF_TESTS_EMULATOR_WGMMA_H
 
 #include <cstdint>
+#include <functional>
 
 #include "base/dtype.h"
 
@@ -21,7 +22,10 @@ struct Wgmma {
 void fence_products();
 void start_product(Wgmma operands);
 void commit_products();
-void wait_products();
+void wait_products(int pending);
+
+/* If a test sets it, each thread calls it before it starts a product, and may be held there. */
+extern std::function<void(const Wgmma &product)> on_product;
 
 /* Ends a block. It is a fault if a product is in flight, or if the warps of a warpgroup started different ones. */
 void retire_products();

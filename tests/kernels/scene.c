@@ -32,16 +32,15 @@ static rf_heads blank_heads(const scene *shape, rf_block_table table, int count,
     return heads;
 }
 
-static void fill_rows(rf_heads heads, int head_dim, int64_t first, int64_t rows, double size) {
+static void fill_rows(rf_heads heads, int head_dim, int64_t first, int64_t rows) {
     for (int64_t row = first; row < first + rows; row++)
         for (int head = 0; head < heads.heads; head++)
-            for (int c = 0; c < head_dim; c++) put(head_at(heads, row, head, head_dim), 0, c, size * random_value());
+            for (int c = 0; c < head_dim; c++) put(head_at(heads, row, head, head_dim), 0, c, random_value());
 }
 
-static rf_heads random_heads(const scene *shape, rf_block_table table, int count, int64_t gap, double unnamed) {
+static rf_heads random_heads(const scene *shape, rf_block_table table, int count, int64_t gap) {
     const rf_heads heads = blank_heads(shape, table, count, gap);
-    fill_rows(heads, shape->head_dim, 0, heads.rows, unnamed);
-    for (int b = 0; b < table.count; b++) fill_rows(heads, shape->head_dim, table.at[b].row, table.at[b].rows, 1);
+    for (int b = 0; b < table.count; b++) fill_rows(heads, shape->head_dim, table.at[b].row, table.at[b].rows);
     return heads;
 }
 
@@ -49,9 +48,9 @@ rf_attention make_call(scene shape) {
     rf_attention call = {.head_dim = shape.head_dim, .scale = 1 / sqrtf((float)shape.head_dim), .span = RF_ALL_TILES};
     call.queries = twin_table(shape.queries);
     call.keys = twin_table(shape.keys);
-    call.q = random_heads(&shape, shape.queries, shape.heads, 8, NAN);
-    call.k = random_heads(&shape, shape.keys, shape.kv_heads, 0, 1000);
-    call.v = random_heads(&shape, shape.keys, shape.kv_heads, 16, 1000);
+    call.q = random_heads(&shape, shape.queries, shape.heads, 8);
+    call.k = random_heads(&shape, shape.keys, shape.kv_heads, 0);
+    call.v = random_heads(&shape, shape.keys, shape.kv_heads, 16);
     call.out = blank_heads(&shape, shape.queries, shape.heads, 24);
     call.lse = twin_memory((size_t)(call.q.rows * shape.heads) * sizeof(float));
     return call;
@@ -113,6 +112,7 @@ void run_call(const rf_attention *call) {
     moved.gate.thresholds = on_device(call->gate.thresholds);
     moved.state = on_device(call->state);
     moved.lse = on_device(call->lse);
+    moved.partial = on_device(call->partial);
     moved.scores.at = on_device(call->scores.at);
     moved.kept.bits = on_device(call->kept.bits);
     moved.counts = on_device(call->counts);
@@ -164,6 +164,7 @@ static void run_as_ring(const rf_attention *call, int panels) {
     run_call(&step);
     step.span = RF_BELOW_DIAGONAL;
     step.resume = true;
+    step.beside_transfers = true;
     for (int panel = 0; panel < panels; panel++) {
         const int first = call->keys.count * panel / panels, end = call->keys.count * (panel + 1) / panels;
         step.keys = (rf_block_table){call->keys.at + first, end - first};
@@ -172,21 +173,37 @@ static void run_as_ring(const rf_attention *call, int panels) {
     }
 }
 
-double assert_attends(const rf_attention *call, const outcome *expected, int panels) {
-    const size_t scores = score_count(call, expected->scores.tiles), words = score_count(call, expected->kept.words);
+static void run_counted(rf_attention call, const outcome *expected, int panels) {
     const rf_tile_counts before = {UINT32_MAX, 7}; /* the counts are added to, and carry into their high words */
+    call.counts = twin_copy_of(&before, sizeof before);
+    if (panels == 0)
+        run_call(&call);
+    else
+        run_as_ring(&call, panels);
+    assert_int_equal(call.counts->scored - before.scored, expected->counts.scored);
+    assert_int_equal(call.counts->kept - before.kept, expected->counts.kept);
+}
+
+/* A kernel may take a faster way when no report is wanted. Its output may overwrite q, so that is put back. */
+static void assert_attends_unreported(const rf_attention *call, const outcome *expected, int panels) {
+    const char *end = head_at(call->q, call->q.rows, call->q.heads - 1, 0).data;
+    const size_t bytes = (size_t)(end - (char *)call->q.data);
+    const void *q = memcpy(host_memory(bytes), call->q.data, bytes);
+    run_counted(*call, expected, panels);
+    assert_output(call, expected);
+    clear_output(call, expected);
+    memcpy(call->q.data, q, bytes);
+}
+
+double assert_attends(const rf_attention *call, const outcome *expected, int panels) {
+    assert_attends_unreported(call, expected, panels);
+    const size_t scores = score_count(call, expected->scores.tiles), words = score_count(call, expected->kept.words);
     rf_attention counted = *call;
     counted.scores = (rf_tile_scores){twin_memory(scores * sizeof(float)), expected->scores.tiles};
     counted.kept = (rf_kept_tiles){twin_memory(words * sizeof(uint32_t)), expected->kept.words};
     memset(counted.kept.bits, 0, words * sizeof(uint32_t));
-    counted.counts = twin_copy_of(&before, sizeof before);
-    if (panels == 0)
-        run_call(&counted);
-    else
-        run_as_ring(&counted, panels);
+    run_counted(counted, expected, panels);
 
-    assert_int_equal(counted.counts->scored - before.scored, expected->counts.scored);
-    assert_int_equal(counted.counts->kept - before.kept, expected->counts.kept);
     for (size_t i = 0; i < words; i++) assert_int_equal(counted.kept.bits[i], expected->kept.bits[i]);
     for (size_t i = 0; i < scores; i++) {
         if (isnan(expected->scores.at[i]))

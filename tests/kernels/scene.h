@@ -16,8 +16,7 @@ typedef struct {
     bool head_major; /* [heads, rows, head dim] in memory */
 } scene;
 
-/* A dense call with random q, k and v and blank out and lse. Rows that no block names are NaN in q, large in k and v.
- */
+/* A dense call with random q, k and v and blank out and lse. Rows that no block names are NaN. */
 rf_attention make_call(scene shape);
 
 /* The head dim's elements of one row, as a matrix. */
@@ -42,7 +41,8 @@ void run_call(const rf_attention *call);
 double assert_output(const rf_attention *call, const outcome *expected);
 
 /* Runs the call whole if `panels` is 0, and otherwise as a ring does: the diagonal, and then that many parts of the key
- * table. Compares out, lse and all that it reports of tiles, and returns the root-mean-square error of out. */
+ * table. It does so with reports of tiles and without, compares all results, and returns the root-mean-square error of
+ * out. */
 double assert_attends(const rf_attention *call, const outcome *expected, int panels);
 
 /* Both of those, with two panels. */

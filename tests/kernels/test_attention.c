@@ -90,6 +90,65 @@ static void attention_keeps_sequences_apart(void **unused) {
     assert_attends_both_ways(&call);
 }
 
+/* Sequence 1 lies between the rows of sequences 0 and 2, whose tiles are short at both ends. */
+static void no_other_sequence_reaches_a_result(void **unused) {
+    (void)unused;
+    static const double poisons[] = {INFINITY, NAN};
+    const rf_block_table all = BLOCKS({0, 0, 128, 0, 0}, {0, 128, 5, 128, 0}, {1, 0, 90, 133, 0}, {2, 0, 70, 223, 0});
+    for (size_t i = 0; i < RF_COUNT(poisons); i++) {
+        const int dim = 64 << i;
+        rf_attention call = make_call((scene){dim, 1, 1, all, all, false});
+        call.gate = (rf_gate){i == 0 ? NULL : twin_copy_of(&(float){-100}, sizeof(float)), 1, 0, 0};
+        const outcome expected = expect(&call);
+        for (int row = 133; row < 223; row++) {
+            expected.lse[row] = NAN; /* which is not compared */
+            for (int c = 0; c < dim; c++) {
+                put(head_at(call.q, row, 0, dim), 0, c, poisons[i]);
+                put(head_at(call.k, row, 0, dim), 0, c, poisons[i]);
+                put(head_at(call.v, row, 0, dim), 0, c, poisons[i]);
+            }
+        }
+        run_call(&call);
+        assert_output(&call, &expected);
+    }
+}
+
+/* Three devices hold the keys. The first has none that the first query block sees, and the last takes its own in two
+ * calls. */
+static void partials_of_several_devices_merge_into_attention(void **unused) {
+    (void)unused;
+    enum { HEADS = 2, DEVICES = 3 };
+    const rf_block_table keys =
+        BLOCKS({0, 256, 30, 0, 0}, {0, 128, 128, 30, 0}, {0, 0, 50, 158, 0}, {0, 50, 78, 208, 0});
+    for (int dim = 64; dim <= 128; dim *= 2) {
+        const rf_attention whole = make_call((scene){dim, HEADS, 1, blocks_between(200, 286), keys, false});
+        outcome expected = expect(&whole);
+        const int64_t count = whole.q.rows * HEADS, floats = count * (dim + 1);
+        float *partials = twin_memory((size_t)(DEVICES * floats) * sizeof(float));
+        rf_attention call = whole;
+        call.out.data = NULL;
+        call.lse = NULL;
+        call.state = blank_state(&whole);
+        for (int block = 0; block < keys.count; block++) {
+            call.keys = (rf_block_table){whole.keys.at + block, 1};
+            call.resume = block == 3;
+            call.partial = block == 2 ? NULL : partials + rf_min(block, DEVICES - 1) * floats;
+            run_call(&call);
+        }
+
+        for (int c = 0; c <= dim; c++) assert_near(partials[c], c < dim ? 0 : -INFINITY, 0);
+        for (int64_t at = 0; at < count; at++) {
+            double sum = 0;
+            for (int i = 0; i < DEVICES; i++) sum += exp((double)partials[i * floats + at * (dim + 1) + dim]);
+            whole.lse[at] = (float)log(sum);
+        }
+        rf_heads out = whole.out;
+        out.data = on_device(out.data);
+        run_on_device(merge, out, dim, on_device(partials), DEVICES);
+        assert_output(&whole, &expected);
+    }
+}
+
 static void attention_within_a_window(void **unused) {
     (void)unused;
     /* At 65 the query at 256 just misses tile 2, and at 66 it sees one key of it. */
@@ -250,6 +309,8 @@ int test_attention(void) {
         device_test(attention_of_blocks_that_start_and_end_mid_tile),
         device_test(attention_after_a_cache_that_ends_mid_tile),
         device_test(attention_keeps_sequences_apart),
+        device_test(no_other_sequence_reaches_a_result),
+        device_test(partials_of_several_devices_merge_into_attention),
         device_test(attention_within_a_window),
         device_test(attention_takes_any_scale_and_strides),
         device_test(attention_may_overwrite_q),

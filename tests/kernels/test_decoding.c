@@ -57,7 +57,7 @@ static void assert_decodes(const rf_attention *call, const int32_t *positions, i
 static void decoding_equals_attention(void **unused) {
     (void)unused;
     const int32_t positions[] = {300, 416, 128, 0};
-    const int shapes[][4] = {{64, 3, 1, 1}, {128, 4, 2, 3}, {64, 2, 2, 9}};
+    const int shapes[][4] = {{64, 3, 1, 1}, {128, 4, 2, 3}, {64, 2, 2, 9}, {128, 16, 1, 1}, {64, 38, 2, 2}};
     for (size_t i = 0; i < RF_COUNT(shapes); i++) {
         const rf_attention call = one_row_each(shapes[i][0], shapes[i][1], shapes[i][2], positions);
         assert_decodes(&call, positions, shapes[i][3]);

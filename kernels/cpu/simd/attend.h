@@ -58,11 +58,16 @@ static void finish(const rf_attention *call, const member *m) {
         const strip_state *state = state_of(m, query - lane, call->head_dim);
         const float sum = state->sum[j][i], share = sum == 0 ? 0 : 1 / sum;
         const int64_t row = (int64_t)m->block.row + query;
-        float *out = head_row(call->out, row, m->head);
+        const int64_t index = row * call->q.heads + m->head;
+        float *out = call->partial ? call->partial + index * (call->head_dim + 1) : head_row(call->out, row, m->head);
         for (int c = 0; c < call->head_dim; c++) out[c] = state->out[c * STRIP_VECS + j][i] * share;
-        if (call->lse)
-            call->lse[row * call->q.heads + m->head] =
-                sum == 0 ? -INFINITY : state->max[j][i] * call->scale + logf(sum);
+        if (!call->partial && !call->lse) continue;
+
+        const float log_sum = sum == 0 ? -INFINITY : state->max[j][i] * call->scale + logf(sum);
+        if (call->partial)
+            out[call->head_dim] = log_sum;
+        else
+            call->lse[index] = log_sum;
     }
 }
 
@@ -218,7 +223,7 @@ static void visit_span(pass *p, rf_span span) {
 
 static rf_tile_counts attend(const rf_attention *call, const rf_team *team, rf_team_space *space) {
     pass p = {.call = call, .space = space, .kv_head = team->kv_head, .size = team->size};
-    const bool carries_state = call->resume || !call->out.data;
+    const bool carries_state = call->resume || !rf_attention_ends(call);
     for (int i = 0; i < p.size; i++) {
         member *m = &p.members[i];
         m->block = call->queries.at[team->members[i].block];
@@ -234,7 +239,7 @@ static rf_tile_counts attend(const rf_attention *call, const rf_team *team, rf_t
     }
     if (call->span & RF_DIAGONAL) visit_span(&p, RF_DIAGONAL);
     if (call->span & RF_BELOW_DIAGONAL) visit_span(&p, RF_BELOW_DIAGONAL);
-    for (int i = 0; call->out.data && i < p.size; i++) finish(call, &p.members[i]);
+    for (int i = 0; rf_attention_ends(call) && i < p.size; i++) finish(call, &p.members[i]);
     return p.counts;
 }
 

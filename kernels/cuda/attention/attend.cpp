@@ -1,20 +1,13 @@
-/* The table of attention kernels, and the checks that they share. */
+/* The choice of an attention kernel, and the checks of a call that both share. */
+#include <cstdio>
 #include <cstring>
-#include <string>
 
 #include "kernels/cuda/gpu.h"
 
 namespace rf {
 namespace {
 
-struct Kernel {
-    const char *name;
-    rf_status (*run)(Gpu &gpu, const rf_attention &call);
-    rf_status (*check)(const Gpu &gpu); /* NULL if every GPU runs it */
-};
-
-/* The default comes first. */
-constexpr Kernel KERNELS[] = {{"mma", attend_mma, nullptr}, {"hopper", attend_hopper, check_hopper}};
+constexpr int64_t MOST_ITEMS = 1 << 30;
 
 /* Kernels copy 16 bytes at a time, and multiply a row by its stride in bytes as 32 by 32 bits. */
 bool addressable(const rf_heads &heads) {
@@ -29,6 +22,9 @@ rf_status check(const rf_attention &call) {
     if (call.k.heads < 1 || call.q.heads < 1 || call.q.heads % call.k.heads != 0) {
         return rf_refuse("%d query heads cannot share %d KV heads evenly.", call.q.heads, call.k.heads);
     }
+    if (int64_t{call.queries.count} * call.q.heads > MOST_ITEMS) {
+        return rf_refuse("%d query blocks of %d heads are too many for one call.", call.queries.count, call.q.heads);
+    }
     if (!addressable(call.q) || !addressable(call.k) || !addressable(call.v) || !addressable(call.out)) {
         return rf_refuse(
             "on a GPU, the addresses and strides of q, k, v and out must be multiples of 16 bytes, and "
@@ -40,16 +36,26 @@ rf_status check(const rf_attention &call) {
 } // namespace
 
 rf_status choose_attention_kernel(Gpu &gpu, const char *name) {
-    std::string known;
-    for (const Kernel &kernel : KERNELS) {
-        if (!name || strcmp(name, kernel.name) == 0) {
-            gpu.kernel = kernel.name;
-            gpu.attention_kernel = kernel.run;
-            return kernel.check ? kernel.check(gpu) : RF_OK;
-        }
-        known.append(known.empty() ? "" : ", ").append(kernel.name);
+    gpu.kernel = "mma";
+    gpu.attention_kernel = attend_mma;
+    if (name ? strcmp(name, "mma") == 0 : !is_hopper(gpu)) return RF_OK;
+    if (name && strcmp(name, "hopper") != 0) {
+        return rf_refuse("there is no attention kernel '%s' for a GPU. Choose from: mma, hopper.", name);
     }
-    return rf_refuse("there is no attention kernel '%s' for a GPU. Choose from: %s.", name, known.c_str());
+
+    const rf_status runs = check_hopper(gpu);
+    bool passed = false;
+    if (runs == RF_OK) RF_TRY(try_hopper(gpu, passed));
+    if (passed) {
+        gpu.kernel = "hopper";
+        gpu.attention_kernel = attend_hopper;
+    } else if (name) {
+        rf_set_error("%s. Use --kernel mma.", rf_last_error());
+        return runs == RF_OK ? RF_FAILED : runs;
+    } else {
+        snprintf(gpu.warning, sizeof gpu.warning, "%s. Attention uses the slower mma kernel.", rf_last_error());
+    }
+    return RF_OK;
 }
 
 rf_status attend(rf_device *device, const rf_attention *call) {

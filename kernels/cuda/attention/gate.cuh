@@ -2,28 +2,10 @@
 #ifndef RF_KERNELS_CUDA_ATTENTION_GATE_CUH
 #define RF_KERNELS_CUDA_ATTENTION_GATE_CUH
 
+#include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/attention/visit.cuh"
 
 namespace rf {
-
-/* The largest score in the thread's share of each row. The gate and the softmax both start from these. */
-template <int SLABS>
-__device__ __forceinline__ PerRow<SLABS> thread_maxima(const Scores<SLABS> &scores) {
-    PerRow<SLABS> maxima;
-#pragma unroll
-    for (int slab = 0; slab < SLABS; slab++) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float top = fmaxf(scores.at[slab][0][2 * half], scores.at[slab][0][2 * half + 1]);
-#pragma unroll
-            for (int n = 1; n < RF_TILE_KEYS / 8; n++) {
-                top = fmaxf(top, fmaxf(scores.at[slab][n][2 * half], scores.at[slab][n][2 * half + 1]));
-            }
-            maxima.at[slab][half] = top;
-        }
-    }
-    return maxima;
-}
 
 /* The tile's score is the largest of the threads' shares. One multiply-add a row serves both rules: the absolute one
  * takes off zero times the running maximum, which is finite. `so_far` must cover every earlier tile that was kept. */
@@ -74,8 +56,9 @@ struct Gate {
     }
 };
 
+/* One thread calls it. */
 __device__ __forceinline__ void count_tiles(rf_tile_counts *counts, uint32_t scored, uint32_t kept) {
-    if (!counts || thread_index() != 0) return;
+    if (!counts) return;
     atomicAdd(reinterpret_cast<unsigned long long *>(&counts->scored), scored);
     atomicAdd(reinterpret_cast<unsigned long long *>(&counts->kept), kept);
 }

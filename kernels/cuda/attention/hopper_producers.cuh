@@ -1,52 +1,170 @@
-/* The warps of the Hopper kernel that fill its queues. */
+/* The warps of the Hopper kernel that fill its queues. They run ahead of the consumers, from one item into the next. */
 #ifndef RF_KERNELS_CUDA_ATTENTION_HOPPER_PRODUCERS_CUH
 #define RF_KERNELS_CUDA_ATTENTION_HOPPER_PRODUCERS_CUH
 
 #include "kernels/cuda/attention/gate.cuh"
 #include "kernels/cuda/attention/hopper_shared.cuh"
+#include "kernels/cuda/attention/state.cuh"
+#include "kernels/cuda/gpu.h"
 
 namespace rf {
 
-/* The scouts list the tiles in batches, and the first of them queues each tile with its K. The consumers see no
- * batches: while the next is listed, they have the queue to work on. */
-template <int DIM>
-__device__ __forceinline__ void load_keys(const rf_attention &call, const CUtensorMap &map, HopperShared<DIM> &shared) {
-    const bool first = thread_index() == CONSUMERS;
-    uint32_t queued = 0;
-    const auto queue = [&](const Tile &tile) {
-        shared.keys.reserve(queued);
-        shared.tiles[queued % shared.KEY_SLOTS] = tile;
-        if (tile.keys > 0)
-            shared.keys.fill(queued++, map, tile.row, shared.work.kv_head);
-        else
-            shared.keys.fill_with_nothing(queued);
-    };
+/* How the grid shares out the items. Each of the first `persistent` blocks starts on the item of its own number, and
+ * then takes the next that nobody has until none is left. Any later block takes one that has work, and ends. */
+struct Schedule {
+    int items, sweep_heads;
+    int blocks, persistent;
+    ItemCounter *counter;
+};
 
-    int place = shared.visit.first_place(call);
-    while (const int count = shared.visit.next_batch(call, shared.work, place)) {
-        for (int i = 0; first && i < count; i++) queue(shared.visit.tiles[i]);
-        __syncwarp();
-    }
-    if (first) queue(Tile{});
+/* The last block to stop taking items leaves the counter ready for the next launch. */
+__device__ __forceinline__ void stop_taking_items(const Schedule &schedule) {
+    __threadfence();
+    if (atomicAdd(&schedule.counter->blocks_done, 1) == schedule.blocks - 1) *schedule.counter = {};
 }
 
-/* One thread reads the queue of keys as a consumer does. It fetches a tile's V as soon as the tile is sure to be kept,
- * and writes the reports that are wanted. */
-template <int DIM>
-__device__ __forceinline__ void load_values(const rf_attention &call, const CUtensorMap &map,
-                                            HopperShared<DIM> &shared) {
-    for (uint32_t scored = 0, polls = 0, kept = 0;; scored++) {
-        const Tile tile = shared.take_tile(scored);
-        if (tile.keys == 0) return;
-        const bool keep = !polled(tile) || shared.polls.keeps(polls);
-        if (tile.reported) report(call, shared.work, tile, shared.polls.score(polls), keep);
-        polls += polled(tile);
-        shared.keys.release(scored);
-        if (!keep) continue;
-        shared.values.reserve(kept);
-        shared.values.fill(kept++, map, tile.row, shared.work.kv_head);
+/* Queues the tiles of shared.work as the batches from `listed` on. Returns how many: none if there is nothing to do. */
+template <class Shared>
+__device__ __forceinline__ int list_item(const rf_attention &call, uint32_t listed, Shared &shared) {
+    int place = HopperVisit::first_place(call);
+    for (int made = 0;; made++) {
+        Batch &batch = shared.batches.reserve(listed + made);
+        const int count = batch.visit.next_batch(call, shared.work, place);
+        const bool first = made == 0, last = place >= HopperVisit::end_place(call);
+        if (first && count == 0 && only_updates_state(call)) return 0;
+
+        if (thread_index() == CONSUMERS) {
+            if (count % 2 == 1) batch.visit.tiles[count] = {0, 0, 0, true, false, false};
+            batch.work = shared.work;
+            batch.count = count;
+            batch.first = first;
+            batch.last = last;
+            shared.batches.publish(listed + made);
+        }
+        if (last) return made + 1;
     }
 }
+
+/* An item is taken only once its first batch has a slot, so a block holds at most one beyond that in hand. */
+template <class Shared>
+__device__ __forceinline__ void list_items(const rf_attention &call, const Schedule &schedule, Shared &shared) {
+    const bool leads = thread_index() == CONSUMERS, persistent = static_cast<int>(blockIdx.x) < schedule.persistent;
+    uint32_t listed = 0;
+    for (bool own = persistent; persistent || listed == 0; own = false) {
+        if (leads) {
+            shared.batches.reserve(listed);
+            const int item =
+                own ? static_cast<int>(blockIdx.x) : schedule.persistent + atomicAdd(&schedule.counter->taken, 1);
+            shared.has_work = item < schedule.items;
+            if (shared.has_work) shared.work = find_work(call, schedule.sweep_heads, item);
+        }
+        meet_at(LISTER_BARRIER, LISTERS); /* the item is there */
+        if (!shared.has_work) break;
+        listed += list_item(call, listed, shared);
+    }
+    if (!leads) return;
+
+    stop_taking_items(schedule);
+    shared.batches.reserve(listed).count = NO_MORE_WORK;
+    shared.batches.publish(listed);
+    shared.batches.reserve(listed + 2); /* until all have read it, some warp is in a wait that is bounded */
+}
+
+/* Queues the K or the V of the step that starts with `tiles`, as entry n. */
+template <int DIM, int KEYS, int SLOTS>
+__device__ __forceinline__ void fetch_step(Queue<Boxes<DIM, KEYS>, SLOTS> &queue, uint32_t n, const CUtensorMap &map,
+                                           int head, const Tile *tiles) {
+    Boxes<DIM, KEYS> &boxes = queue.reserve(n);
+    const uint32_t mbarrier = queue.publish_when_copied(n);
+#pragma unroll
+    for (int i = 0; i < KEYS / RF_TILE_KEYS; i++) boxes.fetch(i, map, head, tiles[i].row, tiles[i].keys, mbarrier);
+}
+
+/* A block's queries travel as two tiles of keys would, so a short block lies at the end of its 128 rows. */
+template <int DIM, bool GATED>
+__device__ __forceinline__ void fetch_queries(const rf_attention &call, const CUtensorMap &map, const Work &work,
+                                              uint32_t n, HopperShared<DIM, GATED> &shared) {
+    const int early_rows = max(work.block.rows - RF_TILE_KEYS, 0);
+    Tile halves[2] = {};
+    halves[0].row = work.block.row;
+    halves[0].keys = early_rows;
+    halves[1].row = work.block.row + early_rows;
+    halves[1].keys = work.block.rows - early_rows;
+#pragma unroll
+    for (int i = 0; i < shared.QUERY_SLOTS; i++) fetch_step(shared.keys, n + i, map, work.head, &halves[i]);
+
+    const SavedSlab<DIM> *saved = saved_slabs<DIM>(call, work);
+    for (int slab = 0; call.resume && slab < CONSUMER_WARPS; slab++) prefetch(&saved[slab], sizeof *saved);
+}
+
+/* One thread. */
+template <class Shared>
+__device__ __forceinline__ void load_keys(const rf_attention &call, const CUtensorMap &q_map, const CUtensorMap &k_map,
+                                          Shared &shared) {
+    uint32_t fetched = 0;
+    for (uint32_t n = 0;; n++) {
+        const Batch &batch = shared.batches.take_or_trap(n);
+        const int count = batch.count;
+        if (batch.brings_queries()) {
+            fetch_queries(call, q_map, batch.work, fetched, shared);
+            fetched += shared.QUERY_SLOTS;
+        }
+        for (int i = 0; i < count; i += shared.STEP_TILES) {
+            fetch_step(shared.keys, fetched++, k_map, batch.work.kv_head, &batch.visit.tiles[i]);
+        }
+        shared.batches.release(n);
+        if (count == NO_MORE_WORK) return;
+    }
+}
+
+/* One thread fetches each step's V as soon as it is sure to be kept, and writes the counts and the reports. */
+template <int DIM, bool GATED>
+struct ValueLoader {
+    const rf_attention &call;
+    const CUtensorMap &map;
+    HopperShared<DIM, GATED> &shared;
+    uint32_t keys_seen = 0, polls = 0, fetched = 0;
+
+    __device__ __forceinline__ void fetch(const Batch &batch, int tile) {
+        fetch_step(shared.values, fetched++, map, batch.work.kv_head, &batch.visit.tiles[tile]);
+    }
+
+    __device__ __forceinline__ void pass_keys() {
+        shared.keys.take(keys_seen);
+        shared.keys.release(keys_seen++);
+    }
+
+    /* Both return how many tiles were kept. */
+    __device__ __forceinline__ int load_all(const Batch &batch) {
+        for (int i = 0; i < batch.count; i += shared.STEP_TILES) fetch(batch, i);
+        return batch.count;
+    }
+
+    __device__ __forceinline__ int load_kept(const Batch &batch) {
+        for (int i = 0; batch.brings_queries() && i < shared.QUERY_SLOTS; i++) pass_keys();
+        int kept = 0;
+        for (int i = 0; i < batch.count; i++, polls++) {
+            const Tile &tile = batch.visit.tiles[i];
+            if (!tile.gated) fetch(batch, i);
+            const bool keep = shared.polls.keeps(polls);
+            if (keep && tile.gated) fetch(batch, i);
+            if (tile.reported) report(call, batch.work, tile, shared.polls.score(polls), keep);
+            pass_keys();
+            kept += keep;
+        }
+        return kept;
+    }
+
+    __device__ __forceinline__ void run() {
+        for (uint32_t n = 0;; n++) {
+            const Batch &batch = shared.batches.take(n);
+            const int count = batch.count;
+            if (count > 0) count_tiles(call.counts, count, GATED ? load_kept(batch) : load_all(batch));
+            shared.batches.release(n);
+            if (count == NO_MORE_WORK) return;
+        }
+    }
+};
 
 } // namespace rf
 #endif

@@ -1,4 +1,4 @@
-/* What the warps of the Hopper kernel share: two queues of tiles, and the polls that gate them. */
+/* What the warps of the Hopper kernel share: three queues, and the polls that gate tiles. */
 #ifndef RF_KERNELS_CUDA_ATTENTION_HOPPER_SHARED_CUH
 #define RF_KERNELS_CUDA_ATTENTION_HOPPER_SHARED_CUH
 
@@ -9,18 +9,35 @@ namespace rf {
 
 constexpr int WARPGROUP = 4 * WARP;
 
-/* The block's threads in order: the consumers, the scouts, and the warp that loads V. */
-constexpr int CONSUMER_WARPS = RF_BLOCK_ROWS / SLAB_ROWS, CONSUMERS = CONSUMER_WARPS * WARP, SCOUTS = 3 * WARP;
-constexpr int HOPPER_THREADS = CONSUMERS + WARPGROUP;
+/* The block's threads in order: the consumers, the producers that list tiles, and a warp each that loads K and V. */
+constexpr int CONSUMER_WARPS = RF_BLOCK_ROWS / SLAB_ROWS, CONSUMERS = CONSUMER_WARPS * WARP, LISTERS = 2 * WARP;
+constexpr int KEY_LOADER = CONSUMERS + LISTERS, VALUE_LOADER = KEY_LOADER + WARP, HOPPER_THREADS = VALUE_LOADER + WARP;
 
 /* Named barriers. __syncthreads has 0, and each warpgroup of consumers has one for its turns. */
-constexpr int SCOUT_BARRIER = 1, TURN_BARRIERS = 2;
+constexpr int LISTER_BARRIER = 1, TURN_BARRIERS = 2;
 
-/* Item n lies in slot n % SLOTS, and is phase n / SLOTS of that slot's mbarriers. One thread writes, and each reader
- * takes and releases every item. */
-template <int DIM, int SLOTS>
+__device__ __forceinline__ void wait_phase(const uint64_t &mbarrier, uint32_t parity) {
+    while (!phase_ends(shared_address(&mbarrier), parity)) continue;
+}
+
+/* No sound wait lasts much above a millisecond. One of these that sees the clock tick twice, in 4 to 9 s, ends the
+ * kernel with an error. That bounds every other wait too: the listers stay until all warps are done, so whoever is
+ * stuck leaves them here, and if they are stuck themselves they leave the loader of K here.
+ *
+ * Only producers call it, since ptxas holds code that can trap to the registers that the kernel started with. */
+__device__ __forceinline__ void wait_phase_or_trap(const uint64_t &mbarrier, uint32_t parity) {
+    if (phase_ends(shared_address(&mbarrier), parity)) return;
+    const uint32_t start = coarse_time();
+    while (!phase_ends(shared_address(&mbarrier), parity)) {
+        if (coarse_time() - start > 1) __trap();
+    }
+}
+
+/* Entry n lies in slot n % SLOTS, and is phase n / SLOTS of that slot's mbarriers. One thread reserves and publishes
+ * each entry, and every reader takes and releases it. */
+template <class Entry, int SLOTS>
 struct Queue {
-    Boxes<DIM> boxes[SLOTS];
+    Entry slots[SLOTS];
     uint64_t filled[SLOTS], released[SLOTS];
 
     __device__ __forceinline__ void init(int readers) {
@@ -28,20 +45,31 @@ struct Queue {
         for (uint64_t &mbarrier : released) init_mbarrier(shared_address(&mbarrier), readers);
     }
 
-    /* Waits until the slot's last item, if it has had one, is released. */
-    __device__ __forceinline__ void reserve(uint32_t n) {
-        wait_phase(shared_address(&released[n % SLOTS]), (n / SLOTS + 1) % 2);
+    __device__ __forceinline__ Entry &at(uint32_t n) { return slots[n % SLOTS]; }
+
+    /* Waits until the slot's last entry, if it has had one, is released. */
+    __device__ __forceinline__ Entry &reserve(uint32_t n) {
+        wait_phase_or_trap(released[n % SLOTS], (n / SLOTS + 1) % 2);
+        return at(n);
     }
 
-    __device__ __forceinline__ void fill(uint32_t n, const CUtensorMap &map, int row, int head) {
-        boxes[n % SLOTS].fetch(map, row, head, shared_address(&filled[n % SLOTS]));
+    __device__ __forceinline__ void publish(uint32_t n) { arrive(shared_address(&filled[n % SLOTS])); }
+
+    /* Publishes the entry once TMA has written all of it. Returns the mbarrier that the copies must name. */
+    __device__ __forceinline__ uint32_t publish_when_copied(uint32_t n) {
+        const uint32_t mbarrier = shared_address(&filled[n % SLOTS]);
+        arrive_expecting(mbarrier, sizeof(Entry));
+        return mbarrier;
     }
 
-    __device__ __forceinline__ void fill_with_nothing(uint32_t n) { arrive(shared_address(&filled[n % SLOTS])); }
+    __device__ __forceinline__ const Entry &take(uint32_t n) {
+        wait_phase(filled[n % SLOTS], n / SLOTS % 2);
+        return at(n);
+    }
 
-    __device__ __forceinline__ const Boxes<DIM> &take(uint32_t n) {
-        wait_phase(shared_address(&filled[n % SLOTS]), n / SLOTS % 2);
-        return boxes[n % SLOTS];
+    __device__ __forceinline__ const Entry &take_or_trap(uint32_t n) {
+        wait_phase_or_trap(filled[n % SLOTS], n / SLOTS % 2);
+        return at(n);
     }
 
     /* Lane 0 speaks for its warp. */
@@ -50,10 +78,8 @@ struct Queue {
     }
 };
 
-__device__ __forceinline__ bool polled(const Tile &tile) { return tile.gated || tile.reported; }
-
-/* The consumers' votes on the tiles that are polled, numbered among themselves. A tile's K is released only after its
- * poll is read, so as many slots as K has are enough. */
+/* The consumers' votes on each tile. Its K is released only after its poll is read, so as many slots as K has are
+ * enough. */
 template <int SLOTS>
 struct Polls {
     uint64_t closed[SLOTS];
@@ -67,10 +93,9 @@ struct Polls {
     /* Casts and returns the warp's vote, from each thread's share of the score. One vote for a tile keeps it. */
     __device__ __forceinline__ bool vote(uint32_t n, const Tile &tile, float score, float threshold) {
         const bool keep = __any_sync(ALL_LANES, !tile.gated || score >= threshold);
-        if (tile.reported) score = reduce_lanes<Max>(score, WARP);
+        if (tile.reported) scores[n % SLOTS][warp_index()] = reduce_lanes<Max>(score, WARP);
         if (lane_index() == 0) {
             reinterpret_cast<unsigned char *>(&votes[n % SLOTS])[warp_index()] = keep;
-            if (tile.reported) scores[n % SLOTS][warp_index()] = score;
             arrive(shared_address(&closed[n % SLOTS]));
         }
         return keep;
@@ -78,7 +103,7 @@ struct Polls {
 
     /* Waits for all the votes. */
     __device__ __forceinline__ bool keeps(uint32_t n) {
-        wait_phase(shared_address(&closed[n % SLOTS]), n / SLOTS % 2);
+        wait_phase(closed[n % SLOTS], n / SLOTS % 2);
         return votes[n % SLOTS] != 0;
     }
 
@@ -89,30 +114,41 @@ struct Polls {
     }
 };
 
-template <int DIM>
-struct HopperShared {
-    static constexpr int KEY_SLOTS = 8, VALUE_SLOTS = 4;
+using HopperVisit = Visit<LISTERS, 256, CONSUMERS, LISTER_BARRIER>;
 
-    Queue<DIM, KEY_SLOTS> keys;     /* every tile that is scored, and then nothing */
-    Queue<DIM, VALUE_SLOTS> values; /* every tile that is kept */
-    Tile tiles[KEY_SLOTS];          /* what each slot of `keys` holds; one of no keys ends the visit */
-    Polls<KEY_SLOTS> polls;
-    Visit<SCOUTS, 0, CONSUMERS, SCOUT_BARRIER> visit; /* a round's tiles are queued at once */
+/* A run of one item's tiles. An odd count is followed by a tile of no keys, which makes up the last pair. */
+struct Batch {
+    HopperVisit visit;
     Work work;
+    int count;        /* of tiles, or NO_MORE_WORK. Only an item's last batch can have none */
+    bool first, last; /* of the item's */
 
+    __device__ __forceinline__ bool brings_queries() const { return first && count > 0; }
+};
+
+constexpr int NO_MORE_WORK = -1;
+
+template <int DIM, bool GATED>
+struct HopperShared {
+    static constexpr int STEP_TILES = GATED ? 1 : 2, STEP_KEYS = STEP_TILES * RF_TILE_KEYS;
+    static constexpr int KEY_SLOTS = 8 / STEP_TILES, VALUE_SLOTS = 4 / STEP_TILES;
+    static constexpr int QUERY_SLOTS = RF_BLOCK_ROWS / STEP_KEYS;
+
+    Queue<Boxes<DIM, STEP_KEYS>, KEY_SLOTS> keys;     /* each item's Q, and then the K of its steps */
+    Queue<Boxes<DIM, STEP_KEYS>, VALUE_SLOTS> values; /* the V of each step that is kept */
+    Queue<Batch, 2> batches;
+    Polls<KEY_SLOTS> polls;
+    Work work; /* the item that is being listed, if there is one */
+    bool has_work;
+
+    /* Under a gate the loader of V reads the queue of keys too, which keeps the polls from overtaking it. */
     __device__ __forceinline__ void init() {
-        keys.init(CONSUMER_WARPS + 1);
+        keys.init(CONSUMER_WARPS + GATED);
         values.init(CONSUMER_WARPS);
+        batches.init(CONSUMER_WARPS + 2);
         polls.init();
         publish_mbarriers();
     }
-
-    __device__ __forceinline__ Tile take_tile(uint32_t n) {
-        keys.take(n);
-        return tiles[n % KEY_SLOTS];
-    }
-
-    __device__ __forceinline__ const Boxes<DIM> &keys_of(uint32_t n) const { return keys.boxes[n % KEY_SLOTS]; }
 };
 
 } // namespace rf

@@ -1,10 +1,10 @@
-/* Tiles of K and V as TMA leaves them in shared memory, and the two products on them.
+/* Tiles of Q, K and V as TMA leaves them in shared memory, and the two products on them.
  *
  * A tile is a box for each 64 columns. In a box, the 16-byte chunk c of row r lies at place c ^ (r % 8), which wgmma
  * undoes from the bits of the address. So boxes are aligned to 8 rows, 1,024 bytes.
  *
- * Both products take their left side from registers. From shared memory, Q would double what Q K^T reads there, to all
- * that an SM can deliver. */
+ * Both products take their left side from registers. From shared memory, Q would add half to what Q K^T reads there at
+ * 128 keys a step, and double it at 64. */
 #ifndef RF_KERNELS_CUDA_ATTENTION_HOPPER_TILES_CUH
 #define RF_KERNELS_CUDA_ATTENTION_HOPPER_TILES_CUH
 
@@ -16,17 +16,24 @@ namespace rf {
 
 constexpr int SWIZZLE_BYTES = 8 * BOX_ROW_BYTES;
 
-template <int DIM>
+/* One tile of rows or two. Where there are two, their boxes of the same columns are neighbours. */
+template <int DIM, int ROWS>
 struct alignas(SWIZZLE_BYTES) Boxes {
-    char at[DIM / BOX_COLUMNS][BOX_BYTES];
+    char at[DIM / BOX_COLUMNS][ROWS][BOX_ROW_BYTES];
 
-    /* Starts to fill them with 64 rows of one head, and makes the mbarrier's one arrival. */
-    __device__ __forceinline__ void fetch(const CUtensorMap &map, int row, int head, uint32_t mbarrier) {
-        arrive_expecting(mbarrier, sizeof at);
+    /* Starts to fill the `nth` tile with zeros and then `count` rows of one head, from `first` on. */
+    __device__ __forceinline__ void fetch(int nth, const CUtensorMap &map, int head, int first, int count,
+                                          uint32_t mbarrier) {
 #pragma unroll
         for (int box = 0; box < DIM / BOX_COLUMNS; box++) {
-            copy_box(shared_address(at[box]), map, box * BOX_COLUMNS, row, head, mbarrier);
+            const uint32_t to = shared_address(at[box]) + nth * BOX_BYTES;
+            copy_box(to, map, box * BOX_COLUMNS, count - RF_TILE_KEYS, first, head, mbarrier);
         }
+    }
+
+    /* The address of a row's 16-byte chunk. */
+    __device__ __forceinline__ uint32_t chunk(int row, int index) const {
+        return shared_address(at[index / 8][row]) + (index % 8 ^ (row & 7)) * 16;
     }
 };
 
@@ -38,13 +45,15 @@ __device__ __forceinline__ uint64_t describe(uint32_t boxes, int offset, int lea
 }
 
 /* Columns 16 step and on, of every key. They lie within one box, so the leading offset is not used. */
-__device__ __forceinline__ uint64_t describe_keys(uint32_t boxes, int step) {
-    return describe(boxes, step / 4 * BOX_BYTES + step % 4 * 32, 16);
+template <int DIM, int KEYS>
+__device__ __forceinline__ uint64_t describe_keys(const Boxes<DIM, KEYS> &keys, int step) {
+    return describe(shared_address(&keys), step / 4 * KEYS * BOX_ROW_BYTES + step % 4 * 32, 16);
 }
 
 /* Rows 16 step and on, whole. The leading offset goes from one box to the next. */
-__device__ __forceinline__ uint64_t describe_values(uint32_t boxes, int step) {
-    return describe(boxes, step * 16 * BOX_ROW_BYTES, BOX_BYTES);
+template <int DIM, int KEYS>
+__device__ __forceinline__ uint64_t describe_values(const Boxes<DIM, KEYS> &values, int step) {
+    return describe(shared_address(&values), step * 16 * BOX_ROW_BYTES, KEYS * BOX_ROW_BYTES);
 }
 
 template <class Element, int COUNT>
@@ -53,43 +62,41 @@ __device__ __forceinline__ void pin(Element (&registers)[COUNT]) {
     for (Element &element : registers) pin(element);
 }
 
-/* A warp's rows of Q, as an A operand for each 16 columns. The rows that pad a short block repeat its last. */
+/* A warp's rows of Q, as an A operand for each 16 columns. */
 template <int DIM>
 struct QueryFragments {
     uint32_t at[DIM / 16][4];
 
-    __device__ __forceinline__ void load(const rf_attention &call, const Work &work) {
+    /* Lanes i and 16 + i name the place of the warp's row i. */
+    template <int ROWS>
+    __device__ __forceinline__ void load(const Boxes<DIM, ROWS> &boxes, int row) {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int row = work.block.row + min(fragment_row<1>(0, half), work.block.rows - 1);
-            const char *first = row_address(work.q, row, 2 * static_cast<uint32_t>(call.q.row_stride));
-            const uint32_t *pair = reinterpret_cast<const uint32_t *>(first) + lane_index() % QUAD;
-#pragma unroll
-            for (int n = 0; n < DIM / 8; n++, pair += QUAD) at[n / 2][2 * (n % 2) + half] = *pair;
+        for (int step = 0; step < DIM / 16; step++) {
+            load_matrices(at[step], boxes.chunk(row, 2 * step + lane_index() / 16));
         }
     }
 };
 
 /* Starts scores = Q K^T. */
-template <class T, int DIM>
-__device__ __forceinline__ void start_scores(Scores<1> &scores, const QueryFragments<DIM> &queries,
-                                             const Boxes<DIM> &keys) {
+template <class T, int DIM, int KEYS>
+__device__ __forceinline__ void start_scores(Scores<1, KEYS> &scores, const QueryFragments<DIM> &queries,
+                                             const Boxes<DIM, KEYS> &keys) {
     fence_products();
 #pragma unroll
     for (int step = 0; step < DIM / 16; step++) {
-        wgmma<T, false>(scores.at[0], queries.at[step], describe_keys(shared_address(&keys), step), step > 0);
+        wgmma<T, false>(scores.at[0], queries.at[step], describe_keys(keys, step), step > 0);
     }
     commit_products();
 }
 
 /* Starts out += weights V. */
-template <class T, int DIM>
-__device__ __forceinline__ void start_values(Running<1, DIM> &running, const Weights<1> &weights,
-                                             const Boxes<DIM> &values) {
+template <class T, int DIM, int KEYS>
+__device__ __forceinline__ void start_values(Running<1, DIM> &running, const Weights<1, KEYS> &weights,
+                                             const Boxes<DIM, KEYS> &values) {
     fence_products();
 #pragma unroll
-    for (int step = 0; step < RF_TILE_KEYS / 16; step++) {
-        wgmma<T, true>(running.out[0], weights.at[0][step], describe_values(shared_address(&values), step), true);
+    for (int step = 0; step < KEYS / 16; step++) {
+        wgmma<T, true>(running.out[0], weights.at[0][step], describe_values(values, step), true);
     }
     commit_products();
 }

@@ -10,8 +10,8 @@ rf_status launch_blocks(Gpu &gpu, const rf_attention &call) {
     constexpr size_t bytes = sizeof(typename Block::Shared);
     const auto kernel = mma_kernel<Block>;
     RF_TRY(allow_shared_memory(kernel, bytes));
-    const Sweeps sweeps = plan_sweeps(call, gpu.properties.l2CacheSize);
-    return launch(&gpu, {sweeps.blocks, Block::THREADS, bytes}, kernel, call, sweeps.heads);
+    const int sweep_heads = heads_in_sweep(call, gpu.properties.l2CacheSize);
+    return launch(&gpu, {dim3(count_items(call)), Block::THREADS, bytes}, kernel, call, sweep_heads);
 }
 
 /* Two slabs a warp halve the reads of K and V from shared memory, which an H100's tensor cores would outrun. But four

@@ -5,7 +5,7 @@
  *
  * The gate's vote is the one barrier that a tile needs. Before it, each thread waits for its copies. So after the vote
  * on tile i, K(i + 1) and any V asked for earlier are there for all, nobody still reads K(i), and nobody reads a V
- * older than V(i - 1).
+ * older than the last that was kept.
  *
  *   head dim   warps x slabs   loop          registers: out, scores, weights, Q   shared memory   blocks an SM
  *   64         4 x 2           score_ahead   64, 64, 32, 32                       40 KB           2
@@ -38,7 +38,8 @@ struct MmaBlock {
         char tiles[Q_TILE + RF_TILES_PER_BLOCK][TILE_BYTES];
         Visit<THREADS> visit;
         Gate<WARPS> gate;
-        Work work; /* here, it takes no registers from the main loop */
+        Work work;         /* here, these take no registers from the main loop */
+        const char *k, *v; /* the KV head's first row in each */
     };
 
     const rf_attention &call;
@@ -52,13 +53,15 @@ struct MmaBlock {
     __device__ __forceinline__ void fetch_keys(int turn, int count) const {
         if (turn < count) {
             const Tile &tile = shared.visit.tiles[turn];
-            copy_rows<RF_TILE_KEYS, DIM, THREADS>(buffer(K_TILE, turn), call.k, shared.work.k, tile.row, tile.keys);
+            copy_rows<RF_TILE_KEYS, DIM, THREADS, Padding::before>(buffer(K_TILE, turn), shared.k, call.k.row_stride,
+                                                                   tile.row, tile.keys);
         }
         commit_copies();
     }
 
     __device__ __forceinline__ void fetch_values(int turn, const Tile &tile) const {
-        copy_rows<RF_TILE_KEYS, DIM, THREADS>(buffer(V_TILE, turn), call.v, shared.work.v, tile.row, tile.keys);
+        copy_rows<RF_TILE_KEYS, DIM, THREADS, Padding::before>(buffer(V_TILE, turn), shared.v, call.v.row_stride,
+                                                               tile.row, tile.keys);
         commit_copies();
     }
 
@@ -72,28 +75,36 @@ struct MmaBlock {
         return shared.gate.keeps(call, shared.work, tile, turn, share_of_score(call, shared.work, maxima, running.max));
     }
 
-    /* A kept tile's weights wait in registers while its V travels behind the softmax and the next scores. Returns how
-     * many tiles it kept. */
+    /* A kept tile's weights wait in registers until the next is kept, while its V travels. Their product then shares a
+     * stretch of code with that tile's exponentials: the barrier keeps the warps in step, so without that the tensor
+     * cores would idle through every softmax. Returns how many tiles it kept. */
     __device__ __forceinline__ int score_ahead(const Queries &queries, int count) {
         Weights<SLABS> weights{};
-        bool waiting = false;
         int kept = 0;
         for (int turn = 0; turn < count; turn++) {
             const Tile tile = shared.visit.tiles[turn];
             Scores<SLABS> scores;
             PerRow<SLABS> maxima;
             const bool keep = judge(queries, turn, tile, scores, maxima);
-            if (waiting) add_values<T>(running, weights, buffer(V_TILE, turn - 1));
-            if (keep) fetch_values(turn, tile);
+            if (keep) fetch_values(kept, tile);
             fetch_keys(turn + 2, count);
-            if (keep) weights = softmax<T>(running, scores, maxima, call.scale);
-            waiting = keep;
-            kept += keep;
+            if (!keep) continue;
+
+            if (kept == 0) {
+                weights = softmax<T>(running, scores, maxima, call.scale);
+            } else {
+                const Rise<SLABS> rise = raise_maxima(running, maxima, call.scale);
+                add_values<T>(running, weights, buffer(V_TILE, kept - 1));
+                exponentiate(running, scores, call.scale);
+                weights = rounded<T>(scores);
+                rescale(running, rise);
+            }
+            kept++;
         }
-        if (waiting) {
+        if (kept > 0) {
             wait_copies<0>();
             __syncthreads(); /* the last V is there */
-            add_values<T>(running, weights, buffer(V_TILE, count - 1));
+            add_values<T>(running, weights, buffer(V_TILE, kept - 1));
         }
         return kept;
     }
@@ -134,10 +145,11 @@ struct MmaBlock {
         const Work &work = shared.work;
         int place = Visit<THREADS>::first_place(call);
         int count = shared.visit.next_batch(call, work, place);
-        if (count == 0 && call.resume && !call.out.data) return;
+        if (count == 0 && only_updates_state(call)) return;
 
         if (count > 0) {
-            copy_rows<RF_BLOCK_ROWS, DIM, THREADS>(buffer(Q_TILE, 0), call.q, work.q, work.block.row, work.block.rows);
+            copy_rows<RF_BLOCK_ROWS, DIM, THREADS, Padding::after>(buffer(Q_TILE, 0), head_of(call.q, work.head),
+                                                                   call.q.row_stride, work.block.row, work.block.rows);
             prime(count);
         }
         enter(running, call, work);
@@ -145,7 +157,8 @@ struct MmaBlock {
         if (count > 0) {
             const Queries queries(buffer(Q_TILE, 0));
             while (true) {
-                count_tiles(call.counts, count, ROOMY ? score_ahead(queries, count) : in_step(queries, count));
+                const int kept = ROOMY ? score_ahead(queries, count) : in_step(queries, count);
+                if (thread_index() == 0) count_tiles(call.counts, count, kept);
                 count = shared.visit.next_batch(call, work, place);
                 if (count == 0) break;
                 prime(count);
@@ -164,7 +177,11 @@ __global__ void __launch_bounds__(Block::THREADS, 256 / Block::THREADS) mma_kern
     if (sizeof(typename Block::Shared) > SM86_SHARED_BYTES) __trap(); /* mma.cu never chooses it */
 #endif
     auto &shared = shared_memory<typename Block::Shared>();
-    if (thread_index() == 0) shared.work = find_work(call, sweep_heads);
+    if (thread_index() == 0) {
+        shared.work = find_work(call, sweep_heads, static_cast<int>(blockIdx.x));
+        shared.k = head_of(call.k, shared.work.kv_head);
+        shared.v = head_of(call.v, shared.work.kv_head);
+    }
     __syncthreads();
     Block{call, shared, {}}.run();
 }

@@ -16,19 +16,22 @@ __device__ __forceinline__ uint32_t chunk_offset(int row, int chunk) {
     return row * 2 * DIM + (chunk ^ (row & 7)) * CHUNK_BYTES;
 }
 
-/* Starts to fill ROWS rows from `count` rows of one head. A thread copies the same chunk of every so many rows. The
- * last row is repeated, so nothing past it is read. */
-template <int ROWS, int DIM, int THREADS>
-__device__ __forceinline__ void copy_rows(uint32_t to, const rf_heads &tensor, const char *head, int first, int count) {
+enum class Padding { before, after };
+
+/* Starts to fill ROWS rows from the `count` rows from `first` on, which lie `stride` elements apart. A thread copies
+ * the same chunk of every so many rows. The nearest of those rows fills the padding, so no other is read. */
+template <int ROWS, int DIM, int THREADS, Padding PADDING>
+__device__ __forceinline__ void copy_rows(uint32_t to, const char *head, int64_t stride, int first, int count) {
     constexpr int CHUNKS = 2 * DIM / CHUNK_BYTES, STEP = THREADS / CHUNKS;
-    static_assert(STEP % 8 == 0, "a thread's rows share one swizzle");
     const int row = static_cast<int>(threadIdx.x / CHUNKS), chunk = static_cast<int>(threadIdx.x % CHUNKS);
-    const uint32_t row_bytes = 2 * static_cast<uint32_t>(tensor.row_stride);
+    const uint32_t row_bytes = 2 * static_cast<uint32_t>(stride);
     const char *from = row_address(head, chunk, CHUNK_BYTES);
-    to += chunk_offset<DIM>(row, chunk);
 #pragma unroll
     for (int step = 0; step < ROWS; step += STEP) {
-        copy_async(to + step * 2 * DIM, row_address(from, min(first + row + step, first + count - 1), row_bytes));
+        const int source = PADDING == Padding::before ? max(first + count - ROWS + row + step, first)
+                                                      : min(first + row + step, first + count - 1);
+        const uint32_t offset = chunk_offset<DIM>(row + step % 8, chunk) + step / 8 * 8 * 2 * DIM;
+        copy_async(to + offset, row_address(from, source, row_bytes));
     }
 }
 

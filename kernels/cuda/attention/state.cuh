@@ -1,8 +1,6 @@
-/* How a call begins and ends: afresh or from the saved state, and into that state or the output. */
+/* How a call begins and ends: afresh or from the saved state, and into that state, the output or a partial. */
 #ifndef RF_KERNELS_CUDA_ATTENTION_STATE_CUH
 #define RF_KERNELS_CUDA_ATTENTION_STATE_CUH
-
-#include <cfloat>
 
 #include "kernels/cuda/attention/softmax.cuh"
 
@@ -15,23 +13,15 @@ struct SavedSlab {
     float4 rows[WARP / QUAD]; /* a quad's two maxima, then its two sums */
 };
 
-template <int SLABS, int DIM>
+template <int DIM>
 __device__ __forceinline__ SavedSlab<DIM> *saved_slabs(const rf_attention &call, const Work &work) {
     static_assert(sizeof(SavedSlab<DIM>) == sizeof(float) * SLAB_ROWS * (DIM + 2), "see rf_attention_state_bytes");
-    const int first = warp_index() * SLABS;
-    return static_cast<SavedSlab<DIM> *>(call.state) + work.slot * (RF_BLOCK_ROWS / SLAB_ROWS) + first;
-}
-
-template <int SLABS, int DIM>
-__device__ __forceinline__ void start(Running<SLABS, DIM> &running) {
-    running = {};
-#pragma unroll
-    for (auto &slab : running.max.at) slab[0] = slab[1] = -FLT_MAX;
+    return static_cast<SavedSlab<DIM> *>(call.state) + work.slot * (RF_BLOCK_ROWS / SLAB_ROWS);
 }
 
 template <int SLABS, int DIM>
 __device__ __forceinline__ void resume(Running<SLABS, DIM> &running, const rf_attention &call, const Work &work) {
-    const SavedSlab<DIM> *saved = saved_slabs<SLABS, DIM>(call, work);
+    const SavedSlab<DIM> *saved = saved_slabs<DIM>(call, work) + warp_index() * SLABS;
     const bool leads_quad = lane_index() % QUAD == 0;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
@@ -51,7 +41,7 @@ __device__ __forceinline__ void resume(Running<SLABS, DIM> &running, const rf_at
 
 template <int SLABS, int DIM>
 __device__ __forceinline__ void save(const Running<SLABS, DIM> &running, const rf_attention &call, const Work &work) {
-    SavedSlab<DIM> *saved = saved_slabs<SLABS, DIM>(call, work);
+    SavedSlab<DIM> *saved = saved_slabs<DIM>(call, work) + warp_index() * SLABS;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) {
         const float4 rows = {running.max.at[slab][0], running.max.at[slab][1],
@@ -66,28 +56,62 @@ __device__ __forceinline__ void save(const Running<SLABS, DIM> &running, const r
     }
 }
 
-/* Divides by the sums, and writes the output and the log-sum-exp. */
+/* What ends the softmax of a row. */
+struct RowEnd {
+    float factor, log_sum;
+};
+
+/* The whole warp calls it. */
+template <int SLABS, int DIM>
+__device__ __forceinline__ RowEnd end_row(const Running<SLABS, DIM> &running, int slab, int half) {
+    const float sum = reduce_lanes<Sum>(running.sum.at[slab][half], QUAD);
+    return {sum == 0 ? 0 : __fdividef(1, sum), running.max.at[slab][half] * (1 / LOG2_E) + logf(sum)};
+}
+
+/* Writes the warp's rows, of a block that has `rows`, as partials that lie `stride` floats apart. */
+template <int SLABS, int DIM>
+__device__ __forceinline__ void write_partials(const Running<SLABS, DIM> &running, float *first, int64_t stride,
+                                               int rows) {
+#pragma unroll
+    for (int i = 0; i < 2 * SLABS; i++) {
+        const int slab = i / 2, half = i % 2, row = fragment_row<SLABS>(slab, half);
+        const RowEnd end = end_row(running, slab, half);
+        if (row >= rows) continue;
+
+        float *to = first + row * stride + fragment_column();
+        if (fragment_column() == 0) to[DIM] = end.log_sum;
+#pragma unroll
+        for (int n = 0; n < DIM / 8; n++, to += 8) {
+            to[0] = running.out[slab][n][2 * half] * end.factor;
+            to[1] = running.out[slab][n][2 * half + 1] * end.factor;
+        }
+    }
+}
+
 template <class T, int SLABS, int DIM>
-__device__ __forceinline__ void finish(const Running<SLABS, DIM> &running, const rf_attention &call, const Work &work) {
+__device__ __forceinline__ void write_output(const Running<SLABS, DIM> &running, const rf_attention &call,
+                                             const Work &work) {
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; i++) {
         const int slab = i / 2, half = i % 2;
-        const float sum = reduce_lanes<Sum>(running.sum.at[slab][half], QUAD);
+        const RowEnd end = end_row(running, slab, half);
         if (fragment_row<SLABS>(slab, half) >= work.block.rows) continue;
 
         const int64_t row = work.block.row + fragment_row<SLABS>(slab, half);
-        const float factor = sum == 0 ? 0 : __fdividef(1, sum);
         T *to = static_cast<T *>(call.out.data) + row * call.out.row_stride + work.head * call.out.head_stride +
                 fragment_column();
 #pragma unroll
         for (int n = 0; n < DIM / 8; n++, to += 8) {
             const float low = running.out[slab][n][2 * half], high = running.out[slab][n][2 * half + 1];
-            *reinterpret_cast<uint32_t *>(to) = pack<T>(low * factor, high * factor);
+            *reinterpret_cast<uint32_t *>(to) = pack<T>(low * end.factor, high * end.factor);
         }
-        if (call.lse && lane_index() % QUAD == 0) {
-            call.lse[row * call.q.heads + work.head] = running.max.at[slab][half] * (1 / LOG2_E) + logf(sum);
-        }
+        if (call.lse && fragment_column() == 0) call.lse[row * call.q.heads + work.head] = end.log_sum;
     }
+}
+
+/* Whether an item that has no tile to visit has nothing to do at all. */
+__device__ __forceinline__ bool only_updates_state(const rf_attention &call) {
+    return call.resume && !rf_attention_ends(&call);
 }
 
 template <int SLABS, int DIM>
@@ -100,10 +124,15 @@ __device__ __forceinline__ void enter(Running<SLABS, DIM> &running, const rf_att
 
 template <class T, int SLABS, int DIM>
 __device__ __forceinline__ void leave(const Running<SLABS, DIM> &running, const rf_attention &call, const Work &work) {
-    if (call.out.data)
-        finish<T>(running, call, work);
-    else
+    if (call.out.data) {
+        write_output<T>(running, call, work);
+    } else if (call.partial) {
+        const int64_t stride = int64_t{call.q.heads} * (DIM + 1);
+        write_partials(running, call.partial + work.block.row * stride + int64_t{work.head} * (DIM + 1), stride,
+                       work.block.rows);
+    } else {
         save(running, call, work);
+    }
 }
 
 } // namespace rf

@@ -7,6 +7,7 @@
 
 namespace rf {
 
+/* A tile's keys fill its last columns. The padding before them is masked, and holds no row of another block. */
 struct alignas(16) Tile {
     int32_t row, position; /* of its first key */
     int32_t keys;          /* 1 to RF_TILE_KEYS, or 0 for no tile */
@@ -59,10 +60,14 @@ struct Visit {
         return call.span & RF_DIAGONAL ? 0 : call.keys.count;
     }
 
+    static __device__ __forceinline__ int end_place(const rf_attention &call) {
+        return call.span & RF_BELOW_DIAGONAL ? 2 * call.keys.count : call.keys.count;
+    }
+
     /* Lists the next tiles from `place` on, and returns their number: 0 at the end. No entry is written before all
      * threads have arrived, and all are visible on return. */
     __device__ __forceinline__ int next_batch(const rf_attention &call, const Work &work, int &place) {
-        const int end = call.span & RF_BELOW_DIAGONAL ? 2 * call.keys.count : call.keys.count;
+        const int end = end_place(call);
         int count = 0;
         for (; place < end && count <= ENOUGH; place += THREADS) {
             const int mine = place + thread_index() - FIRST;

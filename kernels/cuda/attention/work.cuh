@@ -1,4 +1,4 @@
-/* Who computes what. A thread block takes one query block of one head, and its warps take slabs of 16 rows. */
+/* Who computes what. A work item is one query block of one head, and warps take its rows in slabs of 16. */
 #ifndef RF_KERNELS_CUDA_ATTENTION_WORK_CUH
 #define RF_KERNELS_CUDA_ATTENTION_WORK_CUH
 
@@ -11,27 +11,26 @@ namespace rf {
 struct Work {
     rf_block block;
     int head, kv_head;
-    const char *q, *k, *v; /* the head's first row in each */
-    int64_t slot;          /* of this query block and head in the list, the scores and the state */
-    float threshold;       /* -infinity without a gate */
-    float unscale;         /* turns a running maximum back into a q.k; 0 unless the gate is relative */
+    int64_t slot;    /* of this query block and head in the list, the scores and the state */
+    float threshold; /* -infinity without a gate */
+    float unscale;   /* turns a running maximum back into a q.k; 0 unless the gate is relative */
 };
 
 __device__ __forceinline__ const char *head_of(const rf_heads &tensor, int head) {
     return static_cast<const char *>(tensor.data) + 2 * tensor.head_stride * head;
 }
 
-/* The grid sweeps over the query blocks once for each run of `sweep_heads` heads. A sweep starts at the last block,
+inline int count_items(const rf_attention &call) { return call.queries.count * call.q.heads; }
+
+/* The items sweep over the query blocks once for each run of `sweep_heads` heads. A sweep starts at the last block,
  * which has the most keys, and runs a block's heads side by side, so that they meet the same K and V in L2. */
-__device__ __forceinline__ Work find_work(const rf_attention &call, int sweep_heads) {
-    const int index = call.queries.count - 1 - static_cast<int>(blockIdx.x / sweep_heads);
+__device__ __forceinline__ Work find_work(const rf_attention &call, int sweep_heads, int item) {
+    const int sweep = item / sweep_heads / call.queries.count;
+    const int index = call.queries.count - 1 - item / sweep_heads % call.queries.count;
     Work work;
     work.block = call.queries.at[index];
-    work.head = static_cast<int>(blockIdx.y * sweep_heads + blockIdx.x % sweep_heads);
+    work.head = sweep * sweep_heads + item % sweep_heads;
     work.kv_head = work.head / (call.q.heads / call.k.heads);
-    work.q = head_of(call.q, work.head);
-    work.k = head_of(call.k, work.kv_head);
-    work.v = head_of(call.v, work.kv_head);
     work.slot = int64_t{index} * call.q.heads + work.head;
     work.threshold = -INFINITY;
     work.unscale = 0;
@@ -45,18 +44,12 @@ __device__ __forceinline__ Work find_work(const rf_attention &call, int sweep_he
     return work;
 }
 
-struct Sweeps {
-    int heads;
-    dim3 blocks;
-};
-
 /* A sweep has the query heads of as many KV heads as fit, K and V together, in half of L2; at least one KV head's. */
-inline Sweeps plan_sweeps(const rf_attention &call, int l2_bytes) {
+inline int heads_in_sweep(const rf_attention &call, int l2_bytes) {
     const int64_t head_bytes = int64_t{call.keys.count} * RF_BLOCK_ROWS * call.head_dim * 4;
     int kv_heads = call.k.heads;
     while (kv_heads > 1 && (call.k.heads % kv_heads != 0 || kv_heads * head_bytes > l2_bytes / 2)) kv_heads--;
-    const int heads = kv_heads * (call.q.heads / call.k.heads);
-    return {heads, dim3(call.queries.count * heads, call.q.heads / heads)};
+    return kv_heads * (call.q.heads / call.k.heads);
 }
 
 /* A slab's scores and outputs lie in registers as the tensor cores leave them, alike for mma.sync and wgmma: of each
@@ -72,10 +65,10 @@ __device__ __forceinline__ int fragment_row(int slab, int half) {
 
 __device__ __forceinline__ int fragment_column() { return 2 * (lane_index() % QUAD); }
 
-/* q.k for one tile, unscaled. */
-template <int SLABS>
+/* q.k for one tile or two, unscaled. */
+template <int SLABS, int KEYS = RF_TILE_KEYS>
 struct Scores {
-    float at[SLABS][RF_TILE_KEYS / 8][4];
+    float at[SLABS][KEYS / 8][4];
 };
 
 /* A value for each row that the thread has a share of. */

@@ -53,7 +53,7 @@ static rf_status transformer_layer(rf_prefill *p, int layer, int first_block, co
 
     RF_TRY(begin(p, RF_ATTENDING));
     call.gate = rf_gate_of(p, mix, layer);
-    RF_TRY(rf_attend(p, rf_attention_from(call, first_block)));
+    RF_TRY(rf_attend(p, rf_attention_from(call, first_block), route->queries + first_block));
 
     RF_TRY(begin(p, RF_PROJECTING));
     RF_TRY(rf_add_attention(p, layer, &needed));

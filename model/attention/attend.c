@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/sizes.h"
 #include "model/layer.h"
 
 rf_attention rf_attention_call(const rf_prefill *p, int layer, rf_tensor kv) {
@@ -27,6 +28,8 @@ rf_attention rf_attention_call(const rf_prefill *p, int layer, rf_tensor kv) {
 rf_attention rf_attention_from(rf_attention call, int first_block) {
     const int64_t rows = (int64_t)first_block * call.q.heads;
     call.queries = (rf_block_table){call.queries.at + first_block, call.queries.count - first_block};
+    if (call.state)
+        call.state = (char *)call.state + rf_attention_state_bytes(first_block, call.q.heads, call.head_dim);
     if (call.list.bits) call.list.bits += rows * call.list.words;
     if (call.kept.bits) call.kept.bits += rows * call.kept.words;
     if (call.scores.at) call.scores.at += rows * call.scores.tiles;
@@ -48,7 +51,38 @@ rf_gate rf_gate_of(const rf_prefill *p, const rf_mix *mix, int layer) {
     return gate->method ? rf_method_of(gate)->gate(gate, layer, p->route->pack->longest) : (rf_gate){0};
 }
 
-rf_status rf_attend(rf_prefill *p, rf_attention call) {
+/* The sequences that some key blocks serve, and the positions that they hold. */
+typedef struct {
+    int64_t first_sequence, last_sequence, first_position, last_position;
+} key_extent;
+
+static key_extent extent_of(const rf_block *keys, int count) {
+    key_extent all = {INT32_MAX, -1, INT32_MAX, -1};
+    for (const rf_block *block = keys; block < keys + count; block++) {
+        all.first_sequence = rf_min(all.first_sequence, block->sequence);
+        all.last_sequence = rf_max(all.last_sequence, block->sequence + block->heirs);
+        all.first_position = rf_min(all.first_position, block->position);
+        all.last_position = rf_max(all.last_position, block->position + block->rows - 1);
+    }
+    return all;
+}
+
+static bool may_see_below_diagonal(rf_block queries, key_extent keys, int window) {
+    if (queries.sequence < keys.first_sequence || queries.sequence > keys.last_sequence) return false;
+    if (window > 0 && queries.position - keys.last_position >= window) return false;
+    return keys.first_position / RF_BLOCK_ROWS < queries.position / RF_BLOCK_ROWS;
+}
+
+/* Leaves out the query blocks at either end of the table that see nothing of a panel: about half of them. */
+static rf_attention narrowed(rf_attention call, const rf_block *queries, key_extent panel) {
+    int first = 0, end = call.queries.count;
+    while (first < end && !may_see_below_diagonal(queries[first], panel, call.window)) first++;
+    while (first < end && !may_see_below_diagonal(queries[end - 1], panel, call.window)) end--;
+    call.queries.count = end;
+    return rf_attention_from(call, first);
+}
+
+rf_status rf_attend(rf_prefill *p, rf_attention call, const rf_block *queries) {
     rf_device *device = p->device;
     rf_ring *ring = &p->ring;
     const rf_route *route = ring->route;
@@ -60,6 +94,7 @@ rf_status rf_attend(rf_prefill *p, rf_attention call) {
     if (route->seats > 1) {
         call.span = RF_DIAGONAL;
         call.out.data = NULL;
+        call.beside_transfers = true;
         RF_TRY(device->ops->attend(device, &call));
         call.span = RF_BELOW_DIAGONAL;
         call.resume = true;
@@ -71,8 +106,12 @@ rf_status rf_attend(rf_prefill *p, rf_attention call) {
         call.v.data = (char *)call.k.data + values_offset;
         call.k.rows = call.v.rows = panel->starts[route->seats];
         call.keys = (rf_block_table){p->space.visits + panel->first, panel->blocks};
-        if (turn == route->panel_count - 1) call.out = out;
-        RF_TRY(device->ops->attend(device, &call));
+        rf_attention step = call;
+        if (turn == route->panel_count - 1)
+            step.out = out;
+        else
+            step = narrowed(call, queries, extent_of(route->visits + panel->first, panel->blocks));
+        RF_TRY(device->ops->attend(device, &step));
     }
     return RF_OK;
 }

@@ -17,7 +17,7 @@ rf_status rf_select(rf_prefill *prefill, const rf_mix *mix, int layer, rf_attent
 rf_gate rf_gate_of(const rf_prefill *prefill, const rf_mix *mix, int layer);
 
 /* Attends the call's queries to every earlier key on the ring, whose pass has begun. Collective over the ring.
- * A row of the ring holds a token's keys and then its values. */
-rf_status rf_attend(rf_prefill *prefill, rf_attention call);
+ * A row of the ring holds a token's keys and then its values. `queries` is the host's copy of the call's table. */
+rf_status rf_attend(rf_prefill *prefill, rf_attention call, const rf_block *queries);
 
 #endif

@@ -1,5 +1,7 @@
 """Whole prefills through the shipped CUDA code, on the emulator."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -103,3 +105,22 @@ def test_ranks_that_share_a_gpu_go_through_the_host(llama, prompt, env, tmp_path
     done = execute(*job, "--json", **shared)
     assert done.returncode == 0 and '"transport": "mpi"' in done.stdout and "share one GPU" in done.stderr
     assert "share one GPU" in refusal(*job, "--transport", "nccl", **shared)
+
+
+def test_a_panel_launches_only_the_query_blocks_that_see_it(llama, prompt, tmp_path):
+    """Six blocks make six panels. In each layer a block is launched for its diagonal, for each panel before it, and for
+    the last of the ring's order, panel 3, which ends its softmax. Launching all would take 6 x 7."""
+    job = ["run", "--model", llama, "--ids-file", write_ids(tmp_path / "ids.json", prompt(LENGTH)), "--logprobs"]
+
+    def attention_blocks(*flags):
+        done = execute(*job, *flags, ranks=2, program=EMULATED, env={"RINGFILL_EMULATOR_LAUNCHES": 1})
+        assert done.returncode == 0, done.stderr
+        launches = re.findall(r"launch of (\d+) blocks with (\d+) shared", done.stderr)
+        return sum(int(blocks) for blocks, shared in launches if int(shared) > 32 << 10)
+
+    def expected(blocks, last_panel):
+        layers, heads, warm_up = 2, 4, blocks
+        return heads * (warm_up + layers * sum(1 + len({*range(block), last_panel}) for block in range(blocks)))
+
+    # The difference leaves out the checks that every job starts with.
+    assert attention_blocks() - attention_blocks("--truncate", 256) == expected(6, 3) - expected(2, 1)

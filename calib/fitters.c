@@ -36,7 +36,7 @@ rf_status rf_fitters_finish(const rf_fitters *fitters, rf_tables *tables) {
 }
 
 void rf_fitters_close(rf_fitters *fitters) {
-    for (int i = 0; i < fitters->count; i++) {
+    for (int i = 0; all[i] && i < fitters->count; i++) {
         if (all[i]->close) all[i]->close(fitters->states[i]);
         free(fitters->states[i]);
     }

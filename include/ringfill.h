@@ -159,6 +159,10 @@ typedef struct {
 rf_status rf_run(rf_engine *engine, const rf_run_options *options, rf_result **result);
 void rf_result_free(rf_result *result);
 
+/* Runs nothing, and refuses what rf_run would, but for what only the ranks' memory or the content of a cache would
+ * show. Counts the requests and their tokens. It makes no file: at most a batch's folder for `kv_out`. */
+rf_status rf_run_check(rf_engine *engine, const rf_run_options *options, int *requests, int64_t *tokens);
+
 /* A request as one line of JSON, which the caller frees with free(). NULL if memory runs out. */
 char *rf_request_json(const rf_request_result *request);
 

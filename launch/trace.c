@@ -1,7 +1,6 @@
 #include "launch/trace.h"
 
 #include <math.h>
-#include <string.h>
 
 #include "base/json.h"
 #include "base/sizes.h"
@@ -51,8 +50,6 @@ static void put_pass(rf_trace *trace, int rank, const char *name, const rf_stret
 }
 
 static rf_status begin(rf_trace *trace) {
-    if (strcmp(trace->path, "-") == 0) return rf_refuse("--trace-out takes a file, not standard output.");
-    RF_TRY(rf_check_writable(trace->path));
     trace->events = open_memstream(&trace->text, &trace->bytes);
     if (!trace->events) return rf_fail("out of host memory for the trace.");
     fputs(

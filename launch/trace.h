@@ -16,7 +16,7 @@ typedef struct {
 
 /* All but the last are collective, and do nothing if the path is NULL. */
 
-/* Close the trace after a failure too. */
+/* The caller passes the path through its guard. Close the trace after a failure too. */
 rf_status rf_trace_open(rf_engine *engine, const char *path, rf_trace *trace);
 
 /* Adds a pass that has run. Passes stand end to end, each from the barrier that starts it. */

@@ -6,7 +6,6 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
-#include "launch/run/run.h"
 
 static json_t *request_json(const rf_request_result *request) {
     char *line = rf_request_json(request);

@@ -1,5 +1,3 @@
-#include "launch/run/run.h"
-
 #include <string.h>
 #include <unistd.h>
 

@@ -9,6 +9,7 @@
 static rf_status find_model(const rf_options *options, const rf_truncation *truncation, rf_path *folder,
                             rf_checkpoint **model) {
     if (!options->model) return rf_refuse("name a model with --model.");
+    RF_TRY(rf_check_downloaded(options->model, RF_TOKENIZER_FILES));
     const bool fits = truncation->tokens && strcmp(truncation->tokens, "fit") == 0;
     if (!fits && strncmp(options->model, "random:", 7) != 0) return rf_find_model(options->model, folder);
     RF_TRY(rf_checkpoint_open(options->model, options->rope_scaling, model));

@@ -45,6 +45,12 @@ static inline const rf_method_setup *rf_request_method(const rf_run_job *job, in
 /* The weights, RoPE, method and calibration that a request runs with. */
 rf_provenance rf_request_provenance(const rf_run_job *job, int request);
 
+/* ---- plan.c ---- */
+
+/* Makes the agenda of the requests that are not done. Every rank comes to the same one, or the same refusal. missing:
+ * [requests], scratch. */
+rf_status rf_run_plan(rf_run_job *job, const bool *done, rf_sequence *missing);
+
 /* ---- tasks.c ---- */
 
 /* Collective. Runs the agenda, and leaves the replies on rank 0. A rank that is told to stop is no failure here. */
@@ -99,6 +105,11 @@ rf_status rf_saving_open(const rf_run_job *job, const rf_pass *pass, rf_saving *
 void rf_saving_layer(rf_saving *saving, int layer);
 rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved); /* of those that are finite */
 void rf_saving_close(rf_saving *saving);
+
+/* ---- logits.c ---- */
+
+/* On rank 0, once all requests are done. */
+rf_status rf_logits_write(const rf_run_job *job);
 
 /* ---- journal.c: --results-out, on rank 0 ---- */
 

@@ -1,10 +1,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/safetensors.h"
 #include "base/sizes.h"
 #include "launch/outputs.h"
-#include "launch/request.h"
 #include "launch/run/job.h"
 #include "launch/trace.h"
 #include "model/prune.h"
@@ -127,62 +125,6 @@ static rf_status open_methods(rf_run_job *job) {
     return RF_OK;
 }
 
-/* Puts a part's tasks after those of the whole. */
-static rf_status append_tasks(rf_agenda *whole, const rf_agenda *part, int first, int count) {
-    rf_task *longer = reallocarray(whole->tasks, (size_t)whole->task_count + (size_t)part->task_count, sizeof *longer);
-    if (!longer) return rf_fail("out of host memory for the batch's plan.");
-    whole->tasks = longer;
-    memcpy(whole->sequences + first, part->sequences, (size_t)count * sizeof *part->sequences);
-    for (int i = 0; i < part->task_count; i++) {
-        longer[whole->task_count] = part->tasks[i];
-        longer[whole->task_count++].first += first;
-    }
-    return RF_OK;
-}
-
-/* A task has one method, so the requests of each are planned apart. */
-static rf_status make_agenda(rf_run_job *job, const bool *done, rf_sequence *missing) {
-    rf_outputs outputs = {.logprobs = job->options->logprobs};
-    for (int i = 0; i < job->methods.count; i++) outputs.methods |= rf_sparsity_methods(&job->methods.at[i].sparsity);
-    RF_TRY(RF_NEW(job->powers, job->engine->seats));
-    rf_agenda empty = rf_engine_agenda(job->engine, outputs, job->powers);
-    empty.cached = job->cache.tokens;
-    empty.grouping = job->grouping;
-    job->agenda = empty;
-    RF_TRY(RF_NEW(job->agenda.sequences, job->prompts.count));
-
-    for (int place = 0, planned = 0; place < job->methods.count; place++) {
-        int count = 0;
-        for (int i = 0; i < job->prompts.count; i++) {
-            const rf_prompt *prompt = &job->prompts.at[i];
-            if (!done[i] && job->methods.of_prompt[i] == place)
-                missing[count++] = (rf_sequence){prompt->ids, (int)prompt->count, prompt->generate, i};
-        }
-        if (count == 0) continue;
-        rf_agenda part = empty;
-        rf_status status = rf_agenda_make(&part, missing, count);
-        if (status == RF_OK) status = append_tasks(&job->agenda, &part, planned, count);
-        rf_agenda_free(&part);
-        RF_TRY(status);
-        planned += count;
-    }
-    return RF_OK;
-}
-
-/* Every rank comes to the same agenda, or the same refusal. */
-static rf_status plan(rf_run_job *job, const bool *done, rf_sequence *missing) {
-    RF_TRY(make_agenda(job, done, missing));
-    for (const rf_task *task = job->agenda.tasks; task < job->agenda.tasks + job->agenda.task_count; task++) {
-        rf_pass pass = {0};
-        const rf_status status = rf_task_schedule(&job->agenda, task, &pass.pack, &pass.schedule);
-        rf_pass_close(&pass);
-        const char *id = job->prompts.at[job->agenda.sequences[task->first].request].id;
-        if (status != RF_OK)
-            return job->batch ? rf_refuse("request %s: %s", rf_shown_id(id).text, rf_last_error()) : status;
-    }
-    return RF_OK;
-}
-
 /* Sets done[], by request, on every rank, and *count to how many are. */
 static rf_status share_done(rf_run_job *job, bool *done, int *count) {
     *count = 0;
@@ -213,7 +155,7 @@ static rf_status do_what_is_missing(rf_run_job *job, bool *done, rf_sequence *mi
     if (count > 0)
         rf_engine_note(job->engine, "%s holds %d of the %d requests.", job->options->results_out, count,
                        job->prompts.count);
-    RF_TRY(rf_agree(&job->engine->world, plan(job, done, missing)));
+    RF_TRY(rf_agree(&job->engine->world, rf_run_plan(job, done, missing)));
     if (job->agenda.task_count > 0) RF_TRY(rf_engine_load(job->engine));
     RF_TRY(rf_run_tasks(job));
     RF_TRY(share_done(job, done, &count));
@@ -230,61 +172,6 @@ static rf_status work(rf_run_job *job) {
     if (status == RF_OK && done && missing) status = do_what_is_missing(job, done, missing);
     free(done);
     free(missing);
-    return status;
-}
-
-static rf_status write_tensors(const rf_run_job *job, rf_provenance origin) {
-    const rf_result *result = job->result;
-    rf_stored_tensor *tensors = NULL;
-    rf_label *names = NULL;
-    RF_TRY(RF_NEW(tensors, 2 * result->request_count));
-    rf_status status = RF_NEW(names, 2 * result->request_count);
-    int count = 0;
-    for (int i = 0; i < result->request_count && names; i++) {
-        const rf_request_result *request = &result->requests[i];
-        snprintf(names[count].text, sizeof names[count].text, "logits.%d", i);
-        tensors[count] = (rf_stored_tensor){names[count].text, RF_F32, 1, {result->vocabulary}, request->logits};
-        count++;
-        if (!request->logprobs) continue;
-        snprintf(names[count].text, sizeof names[count].text, "logprobs.%d", i);
-        tensors[count] = (rf_stored_tensor){names[count].text, RF_F32, 1, {request->tokens - 1}, request->logprobs};
-        count++;
-    }
-    const char *const metadata[] = {"format",
-                                    "ringfill-logits",
-                                    "version",
-                                    "1",
-                                    "cached_attention",
-                                    result->cached_attention,
-                                    RF_PROVENANCE_PAIRS(origin),
-                                    NULL};
-    if (status == RF_OK) status = rf_safetensors_write(job->options->logits_out, tensors, count, metadata);
-    free(tensors);
-    free(names);
-    return status;
-}
-
-static rf_status add_word(rf_chars *list, const char *word, char after) {
-    RF_TRY(rf_chars_append(list, rf_view_of(word)));
-    return RF_PUSH(list, after);
-}
-
-/* Where the requests' methods differ, the metadata list each request's. */
-static rf_status write_logits(const rf_run_job *job) {
-    rf_chars attentions = {0}, hashes = {0};
-    rf_status status = RF_OK;
-    const int listed = job->methods.count > 1 ? job->prompts.count : 1;
-    for (int i = 0; i < listed && status == RF_OK; i++) {
-        const char after = i + 1 < listed ? ' ' : '\0';
-        status = add_word(&attentions, rf_request_method(job, i)->name.text, after);
-        if (status == RF_OK) status = add_word(&hashes, rf_request_method(job, i)->hash.text, after);
-    }
-    rf_provenance origin = rf_checkpoint_provenance(job->engine->model);
-    origin.attention = attentions.at;
-    origin.calibration_hash = hashes.at;
-    if (status == RF_OK) status = write_tensors(job, origin);
-    free(attentions.at);
-    free(hashes.at);
     return status;
 }
 
@@ -319,7 +206,7 @@ static rf_status run(rf_run_job *job, rf_trace *trace) {
     RF_TRY(work(job));
 
     job->result->task_count = job->agenda.task_count;
-    RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? write_logits(job) : RF_OK));
+    RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? rf_logits_write(job) : RF_OK));
     for (int i = 0; i < job->prompts.count && job->batch && !o->keep_logits; i++) { /* before all ranks get a copy */
         free((void *)job->result->requests[i].logits);
         rf_result_replies(job->result)[i].logits = NULL;

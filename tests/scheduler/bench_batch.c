@@ -31,7 +31,7 @@ static rf_batch make_batch(setting s, int seed, rf_grouping grouping) {
         items[i] = (rf_batch_item){1, (int)ceil(tokens / RF_BLOCK_ROWS), tokens, tokens * (tokens + 1) / 2};
     }
     for (int seat = 0; seat < s.h100s + s.a6000s; seat++) {
-        powers[seat] = seat < s.h100s ? (rf_power){335e12, 700e12, 0} : (rf_power){110e12, 125e12, 0};
+        powers[seat] = seat < s.h100s ? (rf_power){600e12, 700e12, 0} : (rf_power){110e12, 125e12, 0};
         most[seat] = 2 * LONGEST / RF_BLOCK_ROWS; /* either card holds as much */
     }
     return (rf_batch){.items = items,

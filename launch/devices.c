@@ -128,6 +128,21 @@ static rf_status place_ranks(rf_engine *engine, int gpu_count, int threads) {
     return RF_OK;
 }
 
+/* Says the first warning that any rank's device has. Collective. */
+static rf_status report_warnings(rf_engine *engine) {
+    rf_world *world = &engine->world;
+    char(*warnings)[sizeof engine->device->warning] = NULL;
+    rf_status status = rf_agree(world, RF_NEW(warnings, world->size));
+    if (status == RF_OK) status = rf_all_gather(world, engine->device->warning, warnings, sizeof *warnings);
+    for (int rank = 0; rank < world->size && status == RF_OK; rank++) {
+        if (!warnings[rank][0]) continue;
+        rf_engine_note(engine, "rank %d on %s: %s", rank, world->members[rank].host, warnings[rank]);
+        break;
+    }
+    free(warnings);
+    return status;
+}
+
 rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options) {
     rf_world *world = &engine->world;
     int gpus = 0;
@@ -135,6 +150,7 @@ rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options) {
     RF_TRY(rf_agree_on(world, "the kind of device", gpus > 0 ? "cuda" : "cpu"));
     RF_TRY(place_ranks(engine, (int)rf_min(gpus, RF_MOST_GPUS), options->threads));
     RF_TRY(rf_agree(world, open_device(engine, options)));
+    RF_TRY(report_warnings(engine));
     engine->device->host_threads = engine->threads;
     return open_transport(engine, options->transport);
 }

@@ -16,6 +16,7 @@ static rf_status examine_rank(rf_device *device, rf_rank_facts *facts) {
     snprintf(facts->device, sizeof facts->device, "%s", device->name);
     snprintf(facts->uuid, sizeof facts->uuid, "%s", device->uuid);
     snprintf(facts->kernel, sizeof facts->kernel, "%s", device->kernel);
+    snprintf(facts->warning, sizeof facts->warning, "%s", device->warning);
     for (int head_dim = 64; head_dim <= 128; head_dim *= 2)
         RF_TRY(rf_check_attention(device, head_dim, QUERY_ROWS, EARLIER_BLOCKS, &facts->kernels));
     return rf_check_operations(device, QUERY_ROWS, &facts->kernels);

@@ -10,6 +10,7 @@
 
 typedef struct {
     char device[128], uuid[48], kernel[16];
+    char warning[sizeof((rf_device *)NULL)->warning];
     rf_versions versions;
     rf_kernel_results kernels;
     rf_host_network network;
@@ -46,7 +47,7 @@ typedef struct {
 
 typedef struct {
     int count;
-    rf_finding at[16];
+    rf_finding at[24];
 } rf_findings;
 
 /* Pure. Faults come first. */

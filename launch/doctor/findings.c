@@ -37,6 +37,11 @@ static bool corrupted_data(const rf_examination *job, int seat) {
     return seat < job->link_count && rf_judge_link(&job->links[seat], job->members, job->transport) != RF_OK;
 }
 
+static bool slower_kernel(const rf_examination *job, int rank) {
+    if (!job->facts[rank].warning[0]) return false;
+    return found("rank %d on %s: %s", rank, host_of(job, rank), job->facts[rank].warning);
+}
+
 static bool shared_gpu(const rf_examination *job, int rank) {
     if (!job->places[rank].shares_gpu) return false;
     return found(
@@ -148,6 +153,15 @@ static bool nccl_on_tcp(const rf_examination *job, int seat) {
         host_of(job, job->links[seat].from), host_of(job, job->links[seat].to));
 }
 
+static bool mixed_networks(const rf_examination *job, int rank) {
+    const bool first_has = job->facts[0].network.rdma_ports > 0;
+    if (first_has == (job->facts[rank].network.rdma_ports > 0)) return false;
+    return found(
+        "%s has InfiniBand or RoCE, but %s has no active port, so the job falls back to TCP. Look at ibstat "
+        "there, or leave it out with Slurm's --exclude.",
+        host_of(job, first_has ? 0 : rank), host_of(job, first_has ? rank : 0));
+}
+
 static bool mixed_versions(const rf_examination *job, int rank) {
     for (int library = 0; library < RF_LIBRARIES; library++) {
         const char *first = job->facts[0].versions.of[library], *own = job->facts[rank].versions.of[library];
@@ -205,6 +219,7 @@ static const struct {
 } symptoms[] = {
     {"wrong kernel", true, wrong_kernel},
     {"corrupted data", true, corrupted_data},
+    {"slower kernel", false, slower_kernel},
     {"shared GPU", false, shared_gpu},
     {"idle GPUs", false, idle_gpus},
     {"confined rank", false, confined_rank},
@@ -215,6 +230,7 @@ static const struct {
     {"locked memory", false, little_locked_memory},
     {"MPI on TCP", false, mpi_on_tcp},
     {"NCCL on TCP", false, nccl_on_tcp},
+    {"mixed networks", false, mixed_networks},
     {"mixed versions", false, mixed_versions},
     {"mixed GPUs", false, mixed_gpus},
     {"slow link", false, slow_link},

@@ -110,8 +110,8 @@ def test_acceptance(batch, folder):
 def test_each_job_has_its_own_tmpdir_on_every_node(batch, folder):
     (folder / "program").write_text('#!/bin/sh\n[ -d "$TMPDIR" ] && echo "$TMPDIR"\n')
     (folder / "program").chmod(0o755)
-    logs = [batch("prefill.sh", resources=ONE_TASK_A_NODE, RINGFILL=folder / "program")[1].split() for _ in range(2)]
-    assert [len(log) for log in logs] == [2, 2] and len({*logs[0], *logs[1]}) == 2
+    job, log = batch("prefill.sh", resources=ONE_TASK_A_NODE, RINGFILL=folder / "program")
+    assert log.count(f"/ringfill-{job}.") == 2
 
 
 @needs_emulator

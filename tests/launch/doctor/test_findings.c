@@ -102,6 +102,10 @@ static void differences_between_ranks_are_named(void **state) {
     heal();
     facts[2].versions = (rf_versions){.of[RF_LIBRARIES - 1] = "2.19.3"};
     expect("mixed versions", false, "nccl is '' for rank 0 on n1, but '2.19.3' for rank 2 on n2");
+    facts[2].network.rdma_ports = facts[3].network.rdma_ports = 0;
+    expect("mixed networks", false, "n1 has InfiniBand or RoCE, but n2 has no active port");
+    facts[1] = (rf_rank_facts){.device = "H100", .warning = "it uses mma.", .network = HEALTHY_HOST};
+    expect("slower kernel", false, "rank 1 on n1: it uses mma.");
     facts[3] = (rf_rank_facts){.device = "A6000", .network = HEALTHY_HOST};
     expect("mixed GPUs", false, "H100, but that of rank 3 is A6000");
 }

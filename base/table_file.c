@@ -177,6 +177,11 @@ static rf_status take_line(table_file *file, rf_table *tables, int count) {
         if (next_is_header(&file->csv, table->format)) return take_header(file, table, start);
     if (!file->table) {
         const int cells = rf_csv_skip_line(&file->csv);
+        int64_t separators = 0;
+        for (const char *c = start; c < file->csv.next; c++) separators += strchr(RF_CSV_SEPARATORS, *c) != NULL;
+        if (separators >= RF_CSV_CELLS)
+            return rf_refuse("%s, line %d: there are more than %d columns.", file->csv.name, file->csv.lines_read,
+                             RF_CSV_CELLS);
         if (cells > file->title_cells) {
             file->title_cells = cells;
             file->title_line = file->csv.lines_read;

@@ -67,7 +67,7 @@ size_t rf_flash_workspace_bytes(const rf_flash_call *call);
 /* On the CPU it returns with the result. On a GPU it queues kernels on the stream and returns: it allocates nothing,
  * waits for nothing, and leaves the thread's current device as it was.
  *
- * On compute capability 9.0, the first call for a GPU and a type first checks the hopper kernel, which borrows 40 MiB
+ * On compute capability 9.0, the first call for a GPU and a type first checks the hopper kernel, which borrows 41 MiB
  * and waits for the stream. If that kernel is wrong, a line on standard error says so and calls use mma. They also do
  * while a graph is captured before that check, and if the environment has RINGFILL_KERNEL=mma. */
 rf_status rf_flash_attention(const rf_flash_call *call);

@@ -18,6 +18,7 @@ struct Gpu : rf_device {
     cublasHandle_t blas;
     rf_buffer blas_workspace;
     ItemCounter *item_counter; /* of the compute stream */
+    bool short_batches; /* makes that kernel list a few tiles at a time, so that a small check is like a long visit */
     rf_status (*attention_kernel)(Gpu &gpu, const rf_attention &call);
 
     cudaStream_t stream(rf_queue queue) const { return static_cast<cudaStream_t>(streams[queue]); }

@@ -6,7 +6,7 @@
 
 #include "base/sizes.h"
 
-enum { MOST_GRID_HEADS = 65535 };
+enum { MOST_HEADS = 1 << 24 }; /* in one call */
 
 static rf_sequences sequences_at(int count, int64_t position, int rows) {
     const int blocks = rows ? (int)rf_ceil_div(position % RF_BLOCK_ROWS + rows, RF_BLOCK_ROWS) : 0;
@@ -36,7 +36,7 @@ static bool joins_along_rows(const rf_flash_call *r) {
 }
 
 static bool joins_along_heads(const rf_flash_call *r) {
-    return r->queries == 1 && (int64_t)r->batch * r->heads <= MOST_GRID_HEADS &&
+    return r->queries == 1 && (int64_t)r->batch * r->heads <= MOST_HEADS &&
            r->q.batch_stride == r->heads * r->q.head_stride && r->out.batch_stride == r->heads * r->out.head_stride &&
            r->k.batch_stride == r->kv_heads * r->k.head_stride && r->v.batch_stride == r->kv_heads * r->v.head_stride;
 }

@@ -11,6 +11,7 @@
 #include "launch/engine.h"
 #include "launch/plan/cluster.h"
 #include "launch/study/traffic.h"
+#include "model/hub.h"
 #include "model/rates.h"
 
 typedef struct {
@@ -50,6 +51,7 @@ static rf_status measure(survey *s, const rf_options *options, double seconds) {
     rf_config config;
     rf_device_kind mine = {0};
     RF_TRY(rf_agree(world, RF_NEW(s->ranks, world->size)));
+    RF_TRY(rf_agree(world, rf_check_downloaded(options->model, "config.json")));
     RF_TRY(rf_agree(world, rf_config_open(options->model, options->rope_scaling, &folder, &config)));
     RF_TRY(rf_agree(world, measure_self(s->engine, &config, seconds, &mine)));
     RF_TRY(rf_all_gather(world, &mine, s->ranks, sizeof mine));

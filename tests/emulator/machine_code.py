@@ -1,7 +1,7 @@
 """Usage: machine_code.py LIBRARY
 
-Prints what a tile costs in each attention kernel of the library, and fails unless each of its architectures has them all, with
-the instructions that they were written for and no local memory. machine_code.sh runs it with cuobjdump on PATH.
+Prints what a tile costs in each attention kernel of the library. Fails unless each of its architectures has them all,
+with the instructions that they were written for and no local memory. machine_code.sh runs it with cuobjdump on PATH.
 """
 
 import re

@@ -85,16 +85,16 @@ static rf_status insist_on_hopper(void) {
     return open_hopper();
 }
 
-/* The trial makes 25,000 wgmma. A fault may start at any of them, and must be found in the part that it starts in. */
+/* The trial makes some 23,000 wgmma. A fault may start at any of them, and must be found in the part that it starts in. */
 static void a_wrong_hopper_kernel_gives_way_to_mma(void **unused) {
     (void)unused;
     static const char *const finds[][2] = {
         {"0", "dense attention of the hopper kernel at head dim 128"},
-        {"5000", "gated attention of the hopper kernel at head dim 128"},
-        {"10500", "listed attention of the hopper kernel at head dim 128"},
-        {"13800", "dense attention of the hopper kernel at head dim 64"},
-        {"17000", "gated attention of the hopper kernel at head dim 64"},
-        {"20500", "listed attention of the hopper kernel at head dim 64"},
+        {"6000", "gated attention of the hopper kernel at head dim 128"},
+        {"12500", "listed attention of the hopper kernel at head dim 128"},
+        {"15500", "dense attention of the hopper kernel at head dim 64"},
+        {"19500", "gated attention of the hopper kernel at head dim 64"},
+        {"22300", "listed attention of the hopper kernel at head dim 64"},
     };
     planted = "wgmma";
     for (size_t i = 0; i < RF_COUNT(finds); i++) {

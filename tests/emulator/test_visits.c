@@ -1,4 +1,5 @@
-/* What only long key tables reach on a GPU: visits in several batches, and grids of several sweeps. */
+/* What only a GPU's kernels have: visits in several batches, grids of several sweeps, and tensors that TMA cannot map.
+ */
 #include "tests/emulator/test_visits.h"
 
 #include "tests/kernels/scene.h"
@@ -23,7 +24,11 @@ static void a_visit_longer_than_its_list(void **unused) {
     const rf_block_table queries = BLOCKS({0, (COUNT - 1) * RF_BLOCK_ROWS + 60, 20, 0, 0});
     for (int dim = 64; dim <= 128; dim *= 2) {
         rf_attention call = make_call((scene){dim, 1, 1, queries, {small_blocks(COUNT), COUNT}, false});
-        const float threshold = clear_of_scores(2, expect(&call).scores);
+        const outcome dense = expect(&call);
+        run_call(&call);
+        assert_output(&call, &dense);
+
+        const float threshold = clear_of_scores(2, dense.scores);
         call.gate = (rf_gate){twin_copy_of(&threshold, sizeof threshold), 1, 40, 0};
         const outcome expected = expect(&call);
         assert_int_equal(expected.counts.scored, 2 * COUNT);
@@ -64,12 +69,25 @@ static void a_long_visit_without_scores(void **unused) {
     }
 }
 
+/* The heads lie backwards in q. */
+static void strides_that_do_not_go_forward(void **unused) {
+    (void)unused;
+    const rf_block_table all = blocks_between(0, 70);
+    rf_attention call = make_call((scene){64, 2, 1, all, all, false});
+    call.q.data = head_at(call.q, 0, 1, 0).data;
+    call.q.head_stride *= -1;
+    const outcome expected = expect(&call);
+    run_call(&call);
+    assert_output(&call, &expected);
+}
+
 int test_visits(rf_status (*open)(rf_device **)) {
     if (open(&device) != RF_OK) return 1;
     const struct CMUnitTest visits[] = {
         device_test(a_visit_longer_than_its_list),
         device_test(a_long_visit_without_scores),
         device_test(heads_in_several_sweeps),
+        device_test(strides_that_do_not_go_forward),
     };
     const int failures = cmocka_run_group_tests(visits, NULL, NULL);
     device->ops->close(device);

@@ -104,7 +104,7 @@ bool run_warp(int index) {
 }
 
 void report_deadlock(int count) {
-    constexpr uint32_t MOST_TICKS = 3;
+    constexpr uint32_t MOST_TICKS = 5;
     if (ticks++ == MOST_TICKS) fault("the kernel hangs: no wait of that deadlock is bounded");
     if (ticks > 1) return;
     std::string text;

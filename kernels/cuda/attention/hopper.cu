@@ -9,12 +9,13 @@ namespace {
  * ended, so beside transfers one SM in 16 gets its share of the items as blocks of one item each. */
 Schedule plan_schedule(const Gpu &gpu, const rf_attention &call) {
     const int items = count_items(call), sms = gpu.properties.multiProcessorCount;
-    Schedule schedule = {items, heads_in_sweep(call, gpu.properties.l2CacheSize), 0, 0, gpu.item_counter};
+    Schedule schedule = {items,           heads_in_sweep(call, gpu.properties.l2CacheSize), 0, 0, gpu.short_batches,
+                         gpu.item_counter};
     schedule.blocks = schedule.persistent = std::min(items, sms);
     if (call.beside_transfers && items > sms && sms > 1) {
         const int spare = std::max(sms / 16, 1);
         schedule.persistent = sms - spare;
-        schedule.blocks = schedule.persistent + items / sms * spare;
+        schedule.blocks = schedule.persistent + std::clamp(items - 2 * schedule.persistent, 0, items / sms * spare);
     }
     return schedule;
 }
@@ -62,6 +63,12 @@ rf_status check_hopper(const Gpu &gpu) {
     return RF_OK;
 }
 
-rf_status attend_hopper(Gpu &gpu, const rf_attention &call) { return RF_FOR_DTYPE(&gpu, launch_best)(gpu, call); }
+/* A tensor map's strides go forward. The drop-in's callers may have others, and the two kernels' states are alike. */
+rf_status attend_hopper(Gpu &gpu, const rf_attention &call) {
+    for (const rf_heads &tensor : {call.q, call.k, call.v}) {
+        if (tensor.head_stride <= 0 || tensor.row_stride <= 0) return attend_mma(gpu, call);
+    }
+    return RF_FOR_DTYPE(&gpu, launch_best)(gpu, call);
+}
 
 } // namespace rf

@@ -9,13 +9,22 @@
 
 namespace rf {
 
-/* How the grid shares out the items. Each of the first `persistent` blocks starts on the item of its own number, and
- * then takes the next that nobody has until none is left. Any later block takes one that has work, and ends. */
+/* How the grid shares out the items, of which the first are the longest. The first `persistent` blocks are dealt two
+ * each, forwards and then backwards, and then take the next that nobody has until none is left. Any later block takes
+ * one that has work, and ends. */
 struct Schedule {
     int items, sweep_heads;
     int blocks, persistent;
+    bool short_batches;
     ItemCounter *counter;
 };
+
+/* The `nth` item that this block takes, which may lie past the last. */
+__device__ __forceinline__ int take_item(const Schedule &schedule, int nth) {
+    const int block = static_cast<int>(blockIdx.x), dealt = 2 * schedule.persistent;
+    if (block < schedule.persistent && nth < 2) return nth == 0 ? block : dealt - 1 - block;
+    return dealt + atomicAdd(&schedule.counter->taken, 1);
+}
 
 /* The last block to stop taking items leaves the counter ready for the next launch. */
 __device__ __forceinline__ void stop_taking_items(const Schedule &schedule) {
@@ -25,11 +34,12 @@ __device__ __forceinline__ void stop_taking_items(const Schedule &schedule) {
 
 /* Queues the tiles of shared.work as the batches from `listed` on. Returns how many: none if there is nothing to do. */
 template <class Shared>
-__device__ __forceinline__ int list_item(const rf_attention &call, uint32_t listed, Shared &shared) {
+__device__ __forceinline__ int list_item(const rf_attention &call, const Schedule &schedule, uint32_t listed,
+                                         Shared &shared) {
     int place = HopperVisit::first_place(call);
     for (int made = 0;; made++) {
         Batch &batch = shared.batches.reserve(listed + made);
-        const int count = batch.visit.next_batch(call, shared.work, place);
+        const int count = batch.visit.next_batch(call, shared.work, place, schedule.short_batches);
         const bool first = made == 0, last = place >= HopperVisit::end_place(call);
         if (first && count == 0 && only_updates_state(call)) return 0;
 
@@ -50,17 +60,16 @@ template <class Shared>
 __device__ __forceinline__ void list_items(const rf_attention &call, const Schedule &schedule, Shared &shared) {
     const bool leads = thread_index() == CONSUMERS, persistent = static_cast<int>(blockIdx.x) < schedule.persistent;
     uint32_t listed = 0;
-    for (bool own = persistent; persistent || listed == 0; own = false) {
+    for (int nth = 0; persistent || listed == 0; nth++) {
         if (leads) {
             shared.batches.reserve(listed);
-            const int item =
-                own ? static_cast<int>(blockIdx.x) : schedule.persistent + atomicAdd(&schedule.counter->taken, 1);
+            const int item = take_item(schedule, nth);
             shared.has_work = item < schedule.items;
             if (shared.has_work) shared.work = find_work(call, schedule.sweep_heads, item);
         }
         meet_at(LISTER_BARRIER, LISTERS); /* the item is there */
         if (!shared.has_work) break;
-        listed += list_item(call, listed, shared);
+        listed += list_item(call, schedule, listed, shared);
     }
     if (!leads) return;
 

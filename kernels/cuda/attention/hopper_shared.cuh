@@ -20,16 +20,20 @@ __device__ __forceinline__ void wait_phase(const uint64_t &mbarrier, uint32_t pa
     while (!phase_ends(shared_address(&mbarrier), parity)) continue;
 }
 
-/* No sound wait lasts much above a millisecond. One of these that sees the clock tick twice, in 4 to 9 s, ends the
- * kernel with an error. That bounds every other wait too: the listers stay until all warps are done, so whoever is
- * stuck leaves them here, and if they are stuck themselves they leave the loader of K here.
+/* No sound wait lasts much above a millisecond. One of these that sees the clock change three times, in 9 to 13 s, ends
+ * the kernel with an error; a pause of the whole GPU, however long, is one change. That bounds every other wait too:
+ * the listers stay until all warps are done, so whoever is stuck leaves them here, and if they are stuck themselves
+ * they leave the loader of K here.
  *
  * Only producers call it, since ptxas holds code that can trap to the registers that the kernel started with. */
 __device__ __forceinline__ void wait_phase_or_trap(const uint64_t &mbarrier, uint32_t parity) {
     if (phase_ends(shared_address(&mbarrier), parity)) return;
-    const uint32_t start = coarse_time();
+    uint32_t then = coarse_time(), changes = 0;
     while (!phase_ends(shared_address(&mbarrier), parity)) {
-        if (coarse_time() - start > 1) __trap();
+        const uint32_t now = coarse_time();
+        changes += now != then;
+        if (changes == 3) __trap();
+        then = now;
     }
 }
 
@@ -93,7 +97,10 @@ struct Polls {
     /* Casts and returns the warp's vote, from each thread's share of the score. One vote for a tile keeps it. */
     __device__ __forceinline__ bool vote(uint32_t n, const Tile &tile, float score, float threshold) {
         const bool keep = __any_sync(ALL_LANES, !tile.gated || score >= threshold);
-        if (tile.reported) scores[n % SLOTS][warp_index()] = reduce_lanes<Max>(score, WARP);
+        if (tile.reported) {
+            score = reduce_lanes<Max>(score, WARP);
+            if (lane_index() == 0) scores[n % SLOTS][warp_index()] = score;
+        }
         if (lane_index() == 0) {
             reinterpret_cast<unsigned char *>(&votes[n % SLOTS])[warp_index()] = keep;
             arrive(shared_address(&closed[n % SLOTS]));

@@ -1,8 +1,8 @@
 /* The trial by which the Hopper kernel earns its use on a GPU.
  *
- * It runs beside the mma kernel on two items for every SM: dense, gated and listed, at both head dims, in two calls as
- * on the ring. The float64 reference would take seconds over all of that. So the GPU finds the place where the two
- * kernels differ most, and the reference judges both on the 16 rows round it. */
+ * It runs beside the mma kernel on two items for every SM: dense, gated and listed, at both head dims, the last two in
+ * two calls as on the ring. The float64 reference would take seconds over all of that. So the GPU finds the place where
+ * the two kernels differ most, and the reference judges both on the 16 rows round it. */
 #include <cmath>
 #include <memory>
 #include <vector>
@@ -19,6 +19,9 @@ namespace {
 constexpr int TOKENS = 740, KEY_BLOCKS = 6, QUERY_BLOCKS = 3, KV_HEADS = 2;
 constexpr int FIRST_QUERY = (KEY_BLOCKS - QUERY_BLOCKS) * RF_BLOCK_ROWS, QUERIES = TOKENS - FIRST_QUERY;
 
+/* In the kernels' key table, other sequences' blocks stand between its own. So an item takes several short batches. */
+constexpr int SPACING = 22;
+
 /* Channel 0 raises the scores of one query in each item with the keys of these tiles. Chance scores stay under 7, so
  * the gate keeps just these, on the vote of a single warp. The list names the same. */
 constexpr uint32_t LOUD_TILES = 0xb6d;
@@ -33,6 +36,7 @@ enum { MMA, HOPPER, KERNELS };
 struct Problem {
     rf_attention call;
     rf_block *blocks; /* of the keys, and then of the queries */
+    rf_block *spaced_keys;
     float *thresholds;
     uint32_t *list;
     ItemCounter *counter;
@@ -56,6 +60,7 @@ Problem lay_out(rf_arena &arena, rf_dtype dtype, int dim, int heads) {
     p.call.k = take_heads(TOKENS, KV_HEADS);
     p.call.v = take_heads(TOKENS, KV_HEADS);
     p.blocks = static_cast<rf_block *>(rf_arena_take(&arena, (KEY_BLOCKS + QUERY_BLOCKS) * sizeof(rf_block)));
+    p.spaced_keys = static_cast<rf_block *>(rf_arena_take(&arena, sizeof(rf_block) * KEY_BLOCKS * SPACING));
     p.thresholds = static_cast<float *>(rf_arena_take(&arena, heads * sizeof(float)));
     p.list = static_cast<uint32_t *>(rf_arena_take(&arena, sizeof(uint32_t) * QUERY_BLOCKS * heads));
     p.counter = static_cast<ItemCounter *>(rf_arena_take(&arena, sizeof(ItemCounter)));
@@ -92,6 +97,10 @@ void draw_inputs(const Problem &p, rf_dtype dtype) {
     for (int i = 0; i < KEY_BLOCKS; i++) {
         const int first = i * RF_BLOCK_ROWS;
         p.blocks[i] = {0, first, std::min<int>(TOKENS - first, RF_BLOCK_ROWS), first, 0};
+        for (int j = 0; j < SPACING; j++) {
+            p.spaced_keys[i * SPACING + j] = p.blocks[i];
+            p.spaced_keys[i * SPACING + j].sequence = j;
+        }
         if (first < FIRST_QUERY) continue;
         p.blocks[i + QUERY_BLOCKS] = p.blocks[i];
         p.blocks[i + QUERY_BLOCKS].row -= FIRST_QUERY;
@@ -164,10 +173,13 @@ rf_status run_kernels(Gpu &gpu, const Problem &p, Mode mode, Problem::Findings &
             cudaMemsetAsync(call.state, 0xff, rf_attention_state_bytes(QUERY_BLOCKS, call.q.heads, dim), stream));
         RF_CUDA_TRY(cudaMemsetAsync(p.out[kernel].data, 0xff, sizeof(uint16_t) * count * dim, stream));
         call.counts = &p.findings->counts[kernel];
-        call.span = RF_DIAGONAL;
-        RF_TRY(run(gpu, call));
-        call.span = RF_BELOW_DIAGONAL;
-        call.resume = true;
+        call.keys = {p.spaced_keys, KEY_BLOCKS * SPACING};
+        if (mode != DENSE) {
+            call.span = RF_DIAGONAL;
+            RF_TRY(run(gpu, call));
+            call.span = RF_BELOW_DIAGONAL;
+            call.resume = true;
+        }
         call.out = p.out[kernel];
         RF_TRY(run(gpu, call));
     }
@@ -258,6 +270,7 @@ rf_status try_head_dim(Gpu gpu, int dim, bool &passed) {
     RF_CUDA_TRY(cudaMemcpyAsync(memory, host.get(), input_bytes, cudaMemcpyHostToDevice, gpu.stream(RF_COMPUTE)));
     RF_CUDA_TRY(cudaStreamSynchronize(gpu.stream(RF_COMPUTE)));
     gpu.item_counter = on_gpu.counter;
+    gpu.short_batches = true;
     for (const Mode mode : {DENSE, GATED, LISTED}) {
         if (passed) RF_TRY(judge(gpu, on_host, on_gpu, mode, passed));
     }

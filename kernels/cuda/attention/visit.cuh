@@ -65,11 +65,13 @@ struct Visit {
     }
 
     /* Lists the next tiles from `place` on, and returns their number: 0 at the end. No entry is written before all
-     * threads have arrived, and all are visible on return. */
-    __device__ __forceinline__ int next_batch(const rf_attention &call, const Work &work, int &place) {
+     * threads have arrived, and all are visible on return. The `shortest` batch ends with any round that finds a tile.
+     */
+    __device__ __forceinline__ int next_batch(const rf_attention &call, const Work &work, int &place,
+                                              bool shortest = false) {
         const int end = end_place(call);
         int count = 0;
-        for (; place < end && count <= ENOUGH; place += THREADS) {
+        for (; place < end && count <= (shortest ? 0 : ENOUGH); place += THREADS) {
             const int mine = place + thread_index() - FIRST;
             const bool diagonal = mine < call.keys.count;
             Tile low{}, high{};

@@ -1,4 +1,4 @@
-add_library(rf_fuzz_targets OBJECT fuzz.c model_files.c mutate.c requests.c tables.c tokenizers.c)
+add_library(rf_fuzz_targets OBJECT fuzz.c model_files.c mutate.c requests.c tables.c tasks.c tokenizers.c)
 target_link_libraries(rf_fuzz_targets PUBLIC rf_report PkgConfig::pcre2 PkgConfig::utf8proc)
 
 add_executable(fuzz_replay replay.c)
@@ -10,7 +10,8 @@ if(RINGFILL_FUZZ)
     add_executable(fuzz libfuzzer.c)
     target_link_libraries(fuzz PRIVATE rf_fuzz_targets -fsanitize=fuzzer,address,undefined)
     set_target_properties(fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-    foreach(library rf_base rf_tokenizer rf_checkpoint rf_model rf_calib rf_engine rf_study rf_report rf_fuzz_targets)
+    foreach(library rf_base rf_tokenizer rf_checkpoint rf_model rf_calib rf_engine rf_study rf_judge rf_eval rf_report
+                    rf_fuzz_targets)
         target_compile_options(${library} PRIVATE -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined
                                                   -fno-sanitize-recover=all)
     endforeach()

@@ -21,6 +21,7 @@ fuzz_target *find_target(const char *name) {
         {"ids", fuzz_ids},
         {"log", fuzz_log},
         {"table", fuzz_table},
+        {"tasks", fuzz_tasks},
     };
     for (size_t i = 0; name && i < RF_COUNT(targets); i++)
         if (strcmp(name, targets[i].name) == 0) return targets[i].target;

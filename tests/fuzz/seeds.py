@@ -15,6 +15,19 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32, 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 SHAPE = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "vocab_size": 3, "head_dim": 64}
 SHAPE |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 256, "rms_norm_eps": 1e-5}
+CHOICES = {f"choice_{letter}": "Oslo" for letter in "ABCD"}
+TASKS = [
+    (
+        "{{{input}}} {context}",
+        {"dataset": "trec", "input": "a", "context": "b c", "answers": ["b"], "all_classes": ["b"]},
+    ),
+    (
+        "$DOC$ $Q$ $C_A$ The correct answer is *(A)",
+        [{"context": "b " * 300, "question": "c", "answer": "A", **CHOICES}],
+    ),
+    ("Oslo", {"input": "<|im_start|>user a b<|im_end|>", "outputs": ["Oslo", 7], "answer_prefix": " It is"}),
+    ("The city", {"prompt": "a b", "question": "Which?", "answers": ["city"]}),
+]
 SPECS = ["dense", "bsfa: keep = 1K, sink=2", "window:sink=0,local=2K+bsfa:keep=8", "tuned", "flux:sparse=0.25"]
 SPECS += ["xattn:stride=16,tau=0.9+blasst:a=1e10", "blasst:sparsity=0.5\ncut:cuts=1,entropy=.5,mass=1,last=99,after=1"]
 
@@ -121,6 +134,7 @@ def seeds() -> dict[str, list[bytes]]:
         "batch": [lines(*requests), *map(lines, requests)],
         "log": [results, results[:-9]],
         "table": tables(),
+        "tasks": [lines("qa_1/validation_4096.jsonl", *task) for task in TASKS],
         "ids": [b"[1, 2, 3]", b"[[7]]", b"\xef\xbb\xbf1 2\r\n3\n"],
     }
 

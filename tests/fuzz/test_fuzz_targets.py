@@ -21,6 +21,7 @@ TARGETS = [
     "safetensors",
     "spec",
     "table",
+    "tasks",
     "text",
     "tokenizer",
 ]

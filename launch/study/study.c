@@ -314,7 +314,7 @@ rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table 
     rf_guard_close(&s.guard);
     rf_trace_close(&s.trace);
     rf_subsets_close(engine, &s.subsets);
-    for (int i = 0; i < s.case_count; i++) free(s.cases[i].reference.logits);
+    for (int i = 0; i < s.case_count; i++) rf_reference_free(&s.cases[i].reference);
     free(s.cases);
     free(s.prompt.ids);
     return status;

@@ -97,7 +97,7 @@ rf_status rf_settle_nccl_variables(rf_world *world, const char *gpu, const char 
     rank_settings *all = NULL;
     *note = NULL;
     rf_status status = rf_agree(world, RF_NEW(all, world->size));
-    if (status == RF_OK) status = settle(world, &own, all, note);
+    if (status == RF_OK && all) status = settle(world, &own, all, note);
     free(all);
     return status;
 }

@@ -2,15 +2,15 @@
 
 #include <dirent.h>
 #include <glob.h>
+#include <limits.h>
 #include <linux/tcp.h>
 #include <math.h>
 #include <netinet/in.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/statvfs.h>
-
-#include "base/sizes.h"
 
 /* The number that starts a file, as in "4: ACTIVE" or "200 Gb/sec (4X HDR)"; 0 if there is none. */
 static double port_attribute(const char *port, const char *name) {
@@ -64,21 +64,13 @@ uint64_t rf_tcp_bytes_received(void) {
 }
 
 /* However MPI routes a broadcast, every byte of it enters each host at least once. */
-static rf_status watch_broadcast(rf_world *world, void *message, size_t bytes, bool *tcp) {
+rf_status rf_mpi_uses_tcp(rf_world *world, bool *tcp) {
+    static char message[1 << 20]; /* MPI may still write to it after a failure */
     int64_t received = -(int64_t)rf_tcp_bytes_received();
     RF_TRY(rf_barrier(world));
-    RF_TRY(rf_broadcast(world, 0, message, bytes));
+    RF_TRY(rf_broadcast(world, 0, message, sizeof message));
     received += (int64_t)rf_tcp_bytes_received();
     RF_TRY(rf_all_sum(world, &received, 1, MPI_INT64_T));
-    *tcp = received >= (int64_t)bytes;
+    *tcp = received >= (int64_t)sizeof message;
     return RF_OK;
-}
-
-rf_status rf_mpi_uses_tcp(rf_world *world, bool *tcp) {
-    enum { BYTES = 1 << 20 };
-    char *message = NULL;
-    rf_status status = rf_agree(world, RF_NEW(message, BYTES));
-    if (status == RF_OK) status = watch_broadcast(world, message, BYTES, tcp);
-    if (!world->broken) free(message); /* or else MPI may still write to it */
-    return status;
 }

@@ -36,8 +36,9 @@ static rf_status keep_outcome(rf_engine *engine, const rf_result *result, rf_out
     return RF_OK;
 }
 
-/* The relative L2 error of the logits. */
+/* The relative L2 error of the logits. NaN, which no bound allows, if there are none. */
 static double distance(const rf_engine *engine, const rf_outcome *found, const rf_outcome *expected) {
+    if (!found->logits || !expected->logits) return NAN;
     double off = 0, size = 0;
     for (int id = 0; id < engine->model->config.vocabulary; id++) {
         const double logit = expected->logits[id], error = found->logits[id] - logit;

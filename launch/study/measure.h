@@ -16,7 +16,6 @@ typedef struct {
 
 /* The first run of a prompt and a method, for the later ones to be checked against. It starts as zeros. */
 typedef struct {
-    float *logits; /* unused */
     rf_outcome first;
     rf_outcome dense; /* of the same prompt on the same ring, once a check has needed it */
     int *ring_order;  /* that ring */

@@ -58,6 +58,10 @@ def test_scaling_plots_the_users_table(call):
     assert call("scaling.sh", "--out", "mine.csv", **JOB)[1][1][:3] == ["ringfill", "report", "mine.csv"]
 
 
+def test_the_papers_script_takes_the_users_model(call):
+    assert "hf download a/mine\n" in call("bsfa_paper.sh", "--model=a/mine", "--downloads", MODEL="a/other")[0].stdout
+
+
 def test_both_halves_of_a_mixed_job_are_unbound(call):
     (launch,) = call("mixed.sh", **JOB)[1]
     middle = launch.index(":")

@@ -56,7 +56,7 @@ def test_no_binary_looks_for_libraries_in_the_current_folder(prefix):
 
 @pytest.mark.parametrize("name, header", [("ringfill", "ringfill.h"), ("ringfill_attention", "ringfill/attention.h")])
 def test_a_library_exports_what_its_header_declares(name, header, prefix):
-    (library,) = prefix.glob(f"lib*/lib{name}.so.0")
+    (library,) = prefix.glob(f"lib*/lib{name}.so")
     text = output(setting("MPI_C_COMPILER"), "-E", f"-I{prefix}/include", prefix / "include" / header)
     declared = set(re.findall(r"\b(rf_\w+)\((?!\*)", text))
     assert set(output("nm", "-D", "--defined-only", library).split()[2::3]) == declared | {"rf_set_error"}

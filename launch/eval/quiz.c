@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "launch/eval/resume.h"
 #include "model/generation.h"
+#include "model/tokenizer/unicode.h"
 
 static rf_status put_prompt(const rf_contest *c, const rf_quiz *quiz, int question, FILE *stream) {
     rf_prompt prompt = {0};
@@ -34,16 +35,39 @@ static rf_status write_prompts(const rf_contest *c, const rf_quiz *quiz) {
     return RF_OK;
 }
 
-/* What a model thinks aloud is no part of its answer. */
-static const char *after_thoughts(const char *text) {
-    static const char end[] = "</think>";
-    const char *found = strstr(text, end);
-    return found ? found + strlen(end) + strspn(found + strlen(end), "\n") : text;
+static const char *const THINK = "<think>", *const END_THINK = "</think>";
+
+/* QwQ's template opens the thoughts itself. A special token does not count, since the answer would not show its end. */
+static rf_status ends_in_thought(const rf_tokenizer *tokenizer, const rf_prompt *prompt, bool *thinks) {
+    enum { LAST_TOKENS = 12 };
+    int32_t ids[LAST_TOKENS];
+    int64_t count = 0;
+    for (int64_t i = rf_max(prompt->count - LAST_TOKENS, 0); i < prompt->count; i++)
+        if (!rf_tokenizer_is_special(tokenizer, prompt->ids[i])) ids[count++] = prompt->ids[i];
+    char *text = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_tokenizer_decode(tokenizer, ids, count, &text, &bytes));
+    *thinks = rf_view_ends(rf_strip_end((rf_view){text, bytes}), rf_view_of(THINK));
+    free(text);
+    return RF_OK;
+}
+
+/* What a model thinks aloud is no part of its answer, so there is none until the thoughts end. Words that go on from
+ * an answer's prefix are no thoughts, whatever follows them. */
+static rf_status drop_thoughts(const rf_tokenizer *tokenizer, const rf_prompt *prompt, const char **text) {
+    bool thinks = rf_view_starts(rf_strip_start(rf_view_of(*text)), rf_view_of(THINK));
+    if (!thinks) RF_TRY(ends_in_thought(tokenizer, prompt, &thinks));
+    if (!thinks) return RF_OK;
+    const char *end = strstr(*text, END_THINK);
+    *text = end ? end + strlen(END_THINK) : "";
+    *text += strspn(*text, "\n");
+    return RF_OK;
 }
 
 static rf_status take_answer(rf_contest *c, const rf_quiz *quiz, int question, int method, const rf_prompt *prompt,
                              const rf_result *result) {
-    const char *text = after_thoughts(result->requests[0].text);
+    const char *text = result->requests[0].text;
+    RF_TRY(drop_thoughts(c->engine->reader.tokenizer, prompt, &text));
     RF_TRY(rf_contest_record(c, question, method, prompt->ids, result));
     RF_TRY(quiz->mark(quiz->context, question, method, text));
     return rf_contest_log(c, question, method, json_string(text));

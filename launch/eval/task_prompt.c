@@ -122,10 +122,13 @@ static rf_status fit(const rf_task_setting *s, const draft *d, int generate, rf_
                      rf_grouped(generate).text, rf_grouped(most).text);
 }
 
-/* RULER can also write the templates of other families, and take the line ends out of any. */
-static bool holds_template(rf_view text) {
-    const bool tagged = rf_view_starts(text, rf_view_of("<|")) && memmem(text.at + 2, text.bytes - 2, "<|", 2);
-    return tagged || rf_holds_chat_turn(text.at, text.bytes);
+/* A template starts with one of its marks. RULER can also write those of other families, and take the line ends out of
+ * any. */
+static bool holds_template(rf_view whole) {
+    const rf_view text = rf_strip_start(whole);
+    if (rf_view_starts(text, rf_view_of("<|"))) return memmem(text.at + 2, text.bytes - 2, "<|", 2) != NULL;
+    const bool marked = rf_view_starts(text, rf_view_of("<s>")) || rf_view_starts(text, rf_view_of("[INST]"));
+    return marked && rf_holds_chat_turn(text.at, text.bytes);
 }
 
 /* A document that merely quotes a chat is no template, so where there is a frame round it, that decides. */
@@ -173,6 +176,21 @@ static rf_status read_own_settings(const rf_eval_options *o, const json_t *field
     return RF_OK;
 }
 
+/* Other harnesses keep the document or the question under these names. */
+static rf_status check_nothing_is_left_out(const json_t *fields, const rf_input *input) {
+    static const char *const names[] = {"context", "document", "input", "query"};
+    for (size_t i = 0; i < RF_COUNT(names); i++) {
+        const char *text = json_string_value(json_object_get(fields, names[i]));
+        if (!text) continue;
+        const rf_view words = rf_strip_end(rf_strip_start(rf_view_of(text)));
+        if (memmem(input->text, strlen(input->text), words.at, words.bytes)) continue;
+        if (input->question && memmem(input->question, strlen(input->question), words.at, words.bytes)) continue;
+        return rf_refuse("the model would not see its \"%s\". Move that into \"prompt\" or \"question\", or drop it.",
+                         names[i]);
+    }
+    return RF_OK;
+}
+
 /* As `run --truncate-side middle` would, which never cuts the question. */
 static rf_status compose_as_run(const rf_task_setting *s, const rf_task_file *file, const json_t *fields,
                                 rf_prompt *prompt) {
@@ -187,6 +205,7 @@ static rf_status compose_as_run(const rf_task_setting *s, const rf_task_file *fi
     if (!input.text || !input.text[0]) return rf_refuse("\"prompt\" must be the document, as a string without NUL.");
     if (!input.question && question && !json_is_null(question))
         return rf_refuse("\"question\" must be a string without NUL.");
+    RF_TRY(check_nothing_is_left_out(fields, &input));
     const bool asks = input.question && input.question[0];
     if (!asks && holds_template(rf_view_of(input.text))) return compose_as_benchmark(s, file, fields, prompt);
 

@@ -40,6 +40,25 @@ def test_special_tokens_and_thoughts_are_no_part_of_an_answer(parrot, tokens):
     assert read_lines("out/dense/hotpotqa.jsonl")[0]["pred"] == "Oslo"
 
 
+@pytest.mark.parametrize(
+    ("prefix", "tokens", "answer"),
+    [
+        ("", ("<think>", "Oslo?"), ""),
+        ("<think>\n", ("Oslo", "</think>", "Bergen"), "Bergen"),
+        ("<think>\n", ("Oslo", SPECIAL), ""),
+        ("<think>\nThe city is", ("Oslo", "</think>", "Bergen"), "Oslo</think>Bergen"),
+    ],
+)
+def test_an_answer_starts_where_the_thoughts_end_or_at_its_prefix(parrot, prefix, tokens, answer):
+    job = tasks(parrot(*tokens), write_lines("qa.jsonl", [QUESTION | {"answer_prefix": prefix}]))
+    assert scores(job, "--chat", "--out", "out") == {"qa": 100 if "Oslo" in answer else 0}
+    assert read_lines("out/dense/qa.jsonl")[0]["pred"] == answer
+
+
+def test_an_answer_ends_with_its_turn_whatever_the_config_says(parrot):
+    assert scores(tasks(parrot("Oslo", "<|eot_id|>", " user"), write_lines("qa.jsonl", [ROW])), "--chat") == {"qa": 100}
+
+
 def test_rulers_tasks_are_known_under_their_real_names(parrot):
     any_one, each = (100, 32), (100 / 3, 128)
     files = {
@@ -106,10 +125,11 @@ def test_a_document_that_quotes_a_chat_still_gets_the_template(talker, tokenizer
     quote = "It sends [INST] Hello [/INST] to the model."
     files = (
         write_lines("v2.jsonl", [CHOICES | {"context": quote}]),
-        write_lines("rows.jsonl", [ROW | {"prompt": quote}]),
+        write_lines("rows.jsonl", [ROW | {"prompt": quote}, {"prompt": quote + " Why?", "answer": "So"}]),
+        write_lines("qa.jsonl", [QUESTION | {"input": quote + " Why?"}]),
     )
     texts = [tokenizer.decode(prompt["ids"]) for prompt in prompts_of(*tasks(talker, *files), "--chat")]
-    assert [text.endswith("assistant<|end_header_id|>\n\n") for text in texts] == [True, True]
+    assert [text.endswith("assistant<|end_header_id|>\n\n") for text in texts] == [True] * 4
 
 
 def test_longbench_v2_is_scored_from_its_one_array(parrot):
@@ -156,6 +176,8 @@ def test_plain_rows_are_asked_as_run_asks_them(talker, chat):
         (ROW, {"prompt": ""}, '"prompt" must be the document'),
         (ROW, {"question": 7}, '"question" must be a string'),
         (ROW, {"chat": True}, 'its "chat" is true, so give --chat'),
+        (ROW | {"context": story(1)}, {"context": "It is Oslo."}, 'would not see its "context"'),
+        (ROW | {"input": "Which city?"}, {"question": None}, 'would not see its "input"'),
         (ROW, {"answers": None}, 'it has no "answers"'),
         (ROW, {"prompt": story(40)}, "Cut it with --truncate fit"),
         (CHOICES, {"answer": "Oslo"}, "must be A, B, C or D"),

@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "base/provenance.h"
+#include "base/sizes.h"
 #include "calib/store.h"
 
 enum { VERSION = 1 };
@@ -114,18 +115,18 @@ void rf_contest_note_recalled(const rf_contest *c, const char *place, const char
 static const rf_log_format FORMAT = {
     .first_key = "method", .noun = "an evaluation's record", .flag = "RINGFILL_CACHE", .ascii = true, .exact = true};
 
-/* Nothing that another build or another type computed is mixed in. */
+/* Nothing that another build or another type computed is mixed in. What the cache gives is left out, so that a new
+ * calibration there costs only the runs that take it. */
 static rf_label name_of_job(const rf_contest *c) {
     const rf_row origin = rf_origin_row(c->engine, &c->origin);
-    uint64_t hash = hash_text(c->test, 0);
-    hash = hash_text(origin.commit, hash);
-    hash = hash_text(origin.dtype, hash);
-    hash = hash_text(kwargs_of(c), hash);
-    hash = hash_text(c->generation.text, hash);
-    hash = hash_text(rf_checkpoint_provenance(c->engine->model).weights_hash, hash);
-    for (int prompt = 0; prompt < c->prompts; prompt++)
-        for (int method = 0; method < c->methods; method++)
-            hash = hash_text(rf_attempt_digest(c, prompt, method).text, hash);
+    const char *calibration = c->options->calibration ? c->options->calibration : "";
+    const char *const texts[] = {
+        c->test,      origin.commit,      origin.dtype, origin.fingerprint, origin.weights_hash,
+        kwargs_of(c), c->generation.text, calibration};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < RF_COUNT(texts); i++) hash = hash_text(texts[i], hash);
+    for (int method = 0; method < c->methods; method++) hash = hash_text(c->specs[method].text, hash);
+    for (int prompt = 0; prompt < c->prompts; prompt++) hash = XXH64(&c->info[prompt].digest, sizeof(uint64_t), hash);
     return rf_hex(hash);
 }
 
@@ -146,8 +147,8 @@ static rf_status take_line(void *context, int number, json_t *line) {
         prompt < 0 || prompt >= c->prompts || method < 0 || method >= c->methods)
         return rf_refuse("it is damaged.");
     if (!ran_here(c, record) && !c->options->resume) return RF_OK;
+    if (rf_attempt_recall(c, prompt, method, record) != RF_OK) return RF_OK; /* it is done again */
 
-    RF_TRY(rf_attempt_recall(c, prompt, method, record));
     const rf_status status = r->take(r->context, prompt, method, outcome);
     rf_attempt_of(c, prompt, method)->done = status == RF_OK;
     return status;

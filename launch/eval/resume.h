@@ -18,7 +18,7 @@ rf_status rf_attempt_recall(const rf_contest *c, int prompt, int method, json_t 
 /* Tells the user how many attempts were recalled. */
 void rf_contest_note_recalled(const rf_contest *c, const char *place, const char *noun);
 
-/* ---- The job's own log, in the cache, under a name that stands for all of its attempts ---- */
+/* ---- The job's own log, in the cache, under a name that stands for its model, prompts and methods ---- */
 
 /* outcome: what rf_contest_log was given. */
 typedef rf_status rf_take_outcome(void *context, int prompt, int method, json_t *outcome);

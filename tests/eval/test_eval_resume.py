@@ -152,12 +152,38 @@ def test_answers_under_another_head_of_the_chat_are_not_mixed_in(jobs):
     assert "another question, model or flags" in refusal(*job, '{"day": "2 May"}')
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_predictions_go_on_with_the_calibration_that_they_began_with(jobs, talker, prompt, ranks):
-    def calibrate(seed):
+@pytest.fixture
+def calibrate(talker, prompt):
+    def run(seed, *flags):
         sample = write_ids(Path("sample"), prompt(600, seed))
-        return report("calibrate", "--model", talker, "--ids-file", sample, "--keep", 2)["hash"]
+        return report("calibrate", "--model", talker, "--ids-file", sample, "--keep", 2, *flags)["hash"]
 
+    return run
+
+
+def test_a_new_calibration_costs_only_the_runs_that_take_it(jobs, calibrate):
+    job = [*jobs["needle"], "--attention", "bsfa:keep=2"]
+    calibrate(1)
+    log_of(job)
+    second = calibrate(2)
+    resumed = resume(job, 6)
+    assert resumed["rows"][3]["calibration"] == second and untimed(resumed) == untimed(report(*job))
+
+
+def test_a_calibration_that_is_replaced_under_the_job_stops_it(jobs, calibrate):
+    calibrate(1, "--out", "gate")
+    calibrate(2, "--out", "other")
+    job = [*jobs["perplexity"], "--attention", "bsfa:keep=2", "--calibration", "gate", "--repeats", 2000]
+    with subprocess.Popen(command(*job), env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not any(log.stat().st_size for log in logs()):
+            time.sleep(0.002)
+        os.replace("other", "gate")
+        assert "gate changed during the evaluation" in process.stderr.read()
+    assert process.returncode == 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_predictions_go_on_with_the_calibration_that_they_began_with(jobs, calibrate, ranks):
     job = [*jobs["tasks"][: -len(METHODS)], "--attention", "bsfa:keep=2"]
     first = calibrate(1)
     report(*job, "--samples", 1, "--out", "out")

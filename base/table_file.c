@@ -348,8 +348,16 @@ static rf_status write_again(int descriptor, const struct stat *before, const ch
     return status;
 }
 
+/* A new file was made only to hold the lock. Another job may have filled it since. */
+static void remove_if_empty(const char *path, const struct stat *before) {
+    char *target = realpath(path, NULL);
+    if (target && before->st_size == 0 && is_unchanged(target, before)) unlink(target);
+    free(target);
+}
+
 rf_status rf_table_append(const rf_table *table, int first, const char *path) {
     enum { MOST_TRIES = 10000 };
+    const bool is_new = access(path, F_OK) != 0;
     bool done = false;
     for (int tries = 0; tries < MOST_TRIES && !done; tries++) {
         const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
@@ -359,6 +367,7 @@ rf_status rf_table_append(const rf_table *table, int first, const char *path) {
         rf_status status = fstat(descriptor, &before) == 0 || errno == ESTALE ? RF_OK : cannot_write(path);
         if (status == RF_OK && is_unchanged(path, &before))
             status = write_again(descriptor, &before, path, table, first, &done);
+        if (status != RF_OK && is_new) remove_if_empty(path, &before);
         close(descriptor);
         RF_TRY(status);
     }

@@ -110,6 +110,7 @@ static void set_origin(const rf_contest *c, rf_eval_row *row) {
     row->device = c->engine->device->name;
     row->ranks = c->engine->seats;
     row->threads = c->engine->device->on_host ? (double)c->engine->threads : NAN;
+    row->layout = c->engine->seats > 1 ? rf_layout_names[c->engine->layout] : "";
     row->dtype = origin.dtype;
     row->kernel = origin.kernel;
     row->started = origin.started;
@@ -173,7 +174,8 @@ static bool holds_row(const rf_table *table, const rf_eval_row *row) {
         const rf_eval_row *other = table->rows[i];
         if (same_figure(row->seconds, other->seconds) && same_figure(row->score.value, other->score.value) &&
             row->tokens == other->tokens && rf_same(row->task, other->task) && rf_same(row->metric, other->metric) &&
-            rf_same(row->attention, other->attention) && rf_same(row->weights_hash, other->weights_hash))
+            rf_same(row->attention, other->attention) && rf_same(row->fingerprint, other->fingerprint) &&
+            rf_same(row->weights_hash, other->weights_hash))
             return true;
     }
     return false;

@@ -43,6 +43,7 @@ static const rf_column columns[] = {
     {FIELD(device), RF_TEXT},
     {FIELD(ranks), RF_WHOLE},
     {FIELD(threads), RF_WHOLE},
+    {FIELD(layout), RF_TEXT},
     {FIELD(dtype), RF_TEXT},
     {FIELD(kernel), RF_TEXT},
     {FIELD(started), RF_TEXT},
@@ -50,10 +51,10 @@ static const rf_column columns[] = {
     {0},
 };
 
-/* The first release, whose rows have no hash of the weights, marked none. Their cells show two of the reasons. */
+/* The first release, whose rows have no fingerprint, marked none. Their cells show two of the reasons. */
 static rf_status mark_if_unsound(void *read) {
     rf_eval_row *row = read;
-    if (row->weights_hash[0] || row->unsound[0]) return RF_OK;
+    if (row->fingerprint[0] || row->unsound[0]) return RF_OK;
     const bool at_zero = !rf_same(row->test, "perplexity") && row->score.value == row->change.value;
     const bool too_fast = row->speedup.value * row->kept_share > RF_TILES_SLACK;
     if (at_zero) row->unsound = RF_DENSE_SCORES_0;

@@ -101,17 +101,11 @@ static void print_view(const rf_table *table, int first, int end, const view *sh
 static bool same_count(double a, double b) { return a == b || (isnan(a) && isnan(b)); }
 
 static bool same_job(const rf_eval_row *a, const rf_eval_row *b) {
-    const char *const texts[][2] = {{a->test, b->test},
-                                    {a->model, b->model},
-                                    {a->weights, b->weights},
-                                    {a->hardware, b->hardware},
-                                    {a->device, b->device},
-                                    {a->dtype, b->dtype},
-                                    {a->kernel, b->kernel},
-                                    {a->rope, b->rope},
-                                    {a->settings, b->settings},
-                                    {a->started, b->started},
-                                    {a->weights_hash, b->weights_hash}};
+    const char *const texts[][2] = {
+        {a->test, b->test},         {a->model, b->model},     {a->weights, b->weights},
+        {a->hardware, b->hardware}, {a->device, b->device},   {a->layout, b->layout},
+        {a->dtype, b->dtype},       {a->kernel, b->kernel},   {a->rope, b->rope},
+        {a->settings, b->settings}, {a->started, b->started}, {a->weights_hash, b->weights_hash}};
     for (size_t i = 0; i < RF_COUNT(texts); i++)
         if (!rf_same(texts[i][0], texts[i][1])) return false;
     return same_count(a->ranks, b->ranks) && same_count(a->threads, b->threads);
@@ -124,9 +118,9 @@ static void print_heading(const rf_eval_row *row) {
                 caveat[0] ? ")" : "");
     rf_line_print(&line, &(rf_widths){0});
 
-    const char *const facts[][2] = {{"device", row->device},        {"dtype", row->dtype}, {"kernel", row->kernel},
-                                    {"weights", row->weights_hash}, {"rope", row->rope},   {"settings", row->settings},
-                                    {"started", row->started}};
+    const char *const facts[][2] = {{"layout", row->layout},     {"device", row->device},        {"dtype", row->dtype},
+                                    {"kernel", row->kernel},     {"weights", row->weights_hash}, {"rope", row->rope},
+                                    {"settings", row->settings}, {"started", row->started}};
     line.count = 0;
     if (!isnan(row->ranks)) rf_line_add(&line, RF_LEFT, "ranks: %.0f", row->ranks);
     if (!isnan(row->threads)) rf_line_add(&line, RF_LEFT, "threads: %.0f", row->threads);

@@ -24,6 +24,7 @@ enum {
     DEVICE,
     RANKS,
     THREADS,
+    LAYOUT,
     DTYPE,
     KERNEL,
     ROPE,
@@ -36,18 +37,13 @@ enum {
 };
 
 #define T RF_TRAIT
-#define SPAN(first, last) (2 * T(last) - T(first))
+#define SPAN RF_TRAIT_SPAN
 #define METHOD SPAN(ATTENTION, USED)
 #define QUESTION SPAN(TEST, PARTS)
 #define VARIANT SPAN(DEVICE, COMMIT)
 
 const char *const rf_footnote_signs[] = {"",       "*",  "\u2020",       "\u2021",       "\u00a7",
                                          "\u00b6", "**", "\u2020\u2020", "\u2021\u2021", "\u00a7\u00a7"};
-
-static void put_count(rf_traits *traits, int index, int trait, double count, const char *one, const char *many) {
-    if (isfinite(count))
-        rf_trait_format(traits, index, trait, "%s %s", rf_short_count(count).text, count == 1 ? one : many);
-}
 
 static void put_traits(rf_traits *traits, int i, const rf_eval_row *row) {
     rf_trait_put(traits, i, MODEL, "", row->model);
@@ -60,11 +56,12 @@ static void put_traits(rf_traits *traits, int i, const rf_eval_row *row) {
     rf_trait_put(traits, i, TASK, "", row->task);
     rf_trait_put(traits, i, METRIC, "by ", row->metric);
     rf_trait_put(traits, i, SETTINGS, "", row->settings);
-    put_count(traits, i, SAMPLES, row->samples, "prompt", "prompts");
+    rf_trait_count(traits, i, SAMPLES, row->samples, "prompt", "prompts");
 
     rf_trait_put(traits, i, DEVICE, "", rf_same(row->device, "cpu") ? "CPU" : row->device);
-    put_count(traits, i, RANKS, row->ranks, "rank", "ranks");
-    put_count(traits, i, THREADS, row->threads, "thread", "threads");
+    rf_trait_count(traits, i, RANKS, row->ranks, "rank", "ranks");
+    rf_trait_count(traits, i, THREADS, row->threads, "thread", "threads");
+    rf_trait_put(traits, i, LAYOUT, "", row->layout);
     rf_trait_put(traits, i, DTYPE, "", row->dtype);
     rf_trait_put(traits, i, KERNEL, "kernel ", row->kernel);
     rf_trait_put(traits, i, ROPE, "RoPE ", row->rope);
@@ -100,6 +97,7 @@ static void drop_implied_traits(rf_traits *traits, rf_trait_set panel, rf_trait_
     rf_trait_drop_if_implied(traits, ROPE, T(MODEL), 0);
     rf_trait_drop_if_implied(traits, KERNEL, 0, T(DEVICE));
     rf_trait_drop_if_implied(traits, DTYPE, 0, 0);
+    rf_trait_drop_if_implied(traits, LAYOUT, 0, T(RANKS));
     rf_trait_drop_if_implied(traits, THREADS, 0, T(DEVICE) | T(RANKS));
     rf_trait_drop_if_implied(traits, RANKS, 0, 0);
     rf_trait_drop_if_implied(traits, DEVICE, 0, 0);
@@ -176,7 +174,7 @@ static void name_task(rf_traits *traits, const rf_chart_point *point, const cove
         rf_caption_add(&name, "%s %s tokens", parts->shortest < parts->longest ? "" : ",",
                        rf_short_count(parts->longest).text);
     rf_trait_put(traits, point->index, TASK, "", name.text);
-    put_count(traits, point->index, TOKENS, row->tokens, "token in all", "tokens in all");
+    rf_trait_count(traits, point->index, TOKENS, row->tokens, "token in all", "tokens in all");
     if (parts->hash) rf_trait_put(traits, point->index, PARTS, "parts ", rf_hex(parts->hash).text);
 }
 

@@ -9,7 +9,8 @@
 #define KEPT "#0072b2"
 #define SKIPPED "#e4e4e4"
 
-enum { MOST_CELLS = 256 }; /* down a panel */
+/* Down a panel. An SVG viewer blurs a small image as it enlarges it, so there each cell is drawn as a box. */
+enum { MOST_CELLS = 256, MOST_BOXES = 64 };
 
 static const rf_key_entry key[] = {{"kept", .fill = "fc '" KEPT "' fs solid noborder"},
                                    {"skipped", .fill = "fc '" SKIPPED "' fs solid noborder"},
@@ -67,8 +68,9 @@ static void plot_tiles(FILE *script, const void *maps, int method) {
     fputs("unset grid\nset cbrange [-1:1]\nset palette defined (-1 'white', -0.01 'white', 0 '" SKIPPED "', 1 '" KEPT
           "')\n",
           script);
-    fprintf(script, "plot $tiles matrix using (($1+0.5)*%g):(($2+0.5)*%g):3 with image\n", step * RF_TILE_KEYS / unit,
-            step * RF_BLOCK_ROWS / unit);
+    fprintf(script, "style = GPVAL_TERM eq 'svg' ? '%s' : 'image'\n", rows <= MOST_BOXES ? "image pixels" : "image");
+    fprintf(script, "eval 'plot $tiles matrix using (($1+0.5)*%g):(($2+0.5)*%g):3 with '.style\n",
+            step * RF_TILE_KEYS / unit, step * RF_BLOCK_ROWS / unit);
 }
 
 rf_figure rf_tiles_figure(const rf_maps *maps) {

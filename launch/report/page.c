@@ -27,10 +27,12 @@ const char *rf_series_colour(const rf_chart *chart, int series) {
     return colours[(size_t)(chart->method_count > 1 ? own->method : own->variant) % RF_COUNT(colours)];
 }
 
+/* In an SVG, gnuplot gives a line the dashes of the one before, unless its colour or its width differs. */
 rf_style rf_line_style(const rf_chart *chart, int series) {
+    const size_t dash = (size_t)chart->series[series].variant % RF_COUNT(dashes);
     rf_style style;
-    snprintf(style.text, sizeof style.text, "lc '%s' lw 1.1 dt %s", rf_series_colour(chart, series),
-             dashes[(size_t)chart->series[series].variant % RF_COUNT(dashes)]);
+    snprintf(style.text, sizeof style.text, "lc '%s' lw %.3f dt %s", rf_series_colour(chart, series),
+             1.1 + 0.001 * (double)dash, dashes[dash]);
     return style;
 }
 

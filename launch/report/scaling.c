@@ -42,7 +42,7 @@ enum {
 };
 
 #define T RF_TRAIT
-#define SPAN(first, last) (2 * T(last) - T(first))
+#define SPAN RF_TRAIT_SPAN
 #define PANEL (RF_SUBJECT_TRAITS | T(SCALING) | T(SIZE))
 #define METHOD SPAN(ATTENTION, USED)
 #define VARIANT SPAN(LAYOUT, WEAK_USED)
@@ -108,10 +108,6 @@ static double baseline_ranks(const rf_row *row) {
     return fmax(ranks, 1);
 }
 
-static void put_count(rf_traits *traits, int index, int trait, double count, const char *one, const char *many) {
-    if (isfinite(count)) rf_trait_format(traits, index, trait, "%.10g %s", count, count == 1 ? one : many);
-}
-
 static void put_size(rf_traits *traits, rf_chart_point *point) {
     const rf_row *row = point->row;
     point->size = row->length;
@@ -147,12 +143,12 @@ static void put_traits(rf_traits *traits, rf_chart_point *point) {
     rf_trait_put(traits, i, COMMIT, "commit ", row->commit);
     rf_trait_put(traits, i, RELEASE, "ringfill ", row->ringfill);
     rf_trait_put(traits, i, LIBRARIES, "", row->libraries);
-    put_count(traits, i, THREADS, row->threads / row->ranks, "thread a rank", "threads a rank");
-    put_count(traits, i, HOSTS, row->hosts, "host", "hosts");
+    rf_trait_count(traits, i, THREADS, row->threads / row->ranks, "thread a rank", "threads a rank");
+    rf_trait_count(traits, i, HOSTS, row->hosts, "host", "hosts");
     rf_trait_put(traits, i, TRANSPORT, "over ", row->transport);
-    if (!strong) put_count(traits, i, WEAK_TOKENS, row->tokens, "token", "tokens");
+    if (!strong) rf_trait_count(traits, i, WEAK_TOKENS, row->tokens, "token", "tokens");
 
-    put_count(traits, i, RANKS, row->ranks, "rank", "ranks");
+    rf_trait_count(traits, i, RANKS, row->ranks, "rank", "ranks");
     rf_trait_format(traits, i, JOB, "%s\n%s\n%s", row->started, row->job_id, row->baseline);
 }
 

@@ -1,5 +1,6 @@
 #include "launch/report/traits.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -52,6 +53,13 @@ void rf_trait_put(rf_traits *traits, int row, int trait, const char *prefix, con
         rf_trait_format(traits, row, trait, "%s%s", prefix, text);
     else
         traits->of[row][trait] = text[0] ? one_copy(traits, text) : NULL;
+}
+
+void rf_trait_count(rf_traits *traits, int row, int trait, double count, const char *one, const char *many) {
+    if (!isfinite(count)) return;
+    rf_label number = rf_short_count(count);
+    if (count != floor(count)) snprintf(number.text, sizeof number.text, "%.3g", count);
+    rf_trait_format(traits, row, trait, "%s %s", number.text, count == 1 ? one : many);
 }
 
 bool rf_traits_agree(const rf_traits *traits, int a, int b, rf_trait_set set) {

@@ -12,6 +12,7 @@ enum { RF_MOST_TRAITS = 32 };
 /* Bit t stands for trait t. */
 typedef uint32_t rf_trait_set;
 #define RF_TRAIT(trait) ((rf_trait_set)1 << (trait))
+#define RF_TRAIT_SPAN(first, last) (2 * RF_TRAIT(last) - RF_TRAIT(first))
 
 typedef struct {
     int rows;
@@ -33,6 +34,9 @@ void rf_traits_close(rf_traits *traits);
 void rf_trait_put(rf_traits *traits, int row, int trait, const char *prefix, const char *text);
 void rf_trait_format(rf_traits *traits, int row, int trait, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
+
+/* As "1 rank" or "8 ranks", or empty for NaN. */
+void rf_trait_count(rf_traits *traits, int row, int trait, double count, const char *one, const char *many);
 
 static inline const char *rf_trait(const rf_traits *traits, int row, int trait) {
     return traits->of[row][trait] ? traits->of[row][trait] : "";

@@ -29,7 +29,7 @@ rf_row rf_origin_row(const rf_engine *engine, const rf_origin *origin) {
     rf_row_clear(&rf_study_format, &row);
     row.weights = origin->model->stored ? "checkpoint" : "synthetic";
     row.fingerprint = model.fingerprint;
-    if (model.weights_hash) row.weights_hash = model.weights_hash;
+    if (model.weights_hash && origin->model->stored) row.weights_hash = model.weights_hash;
     if (model.rope_scaling) row.rope = model.rope_scaling;
     row.hardware = strstr(engine->device->name, "emulated") ? "emulated" : "real";
     row.dtype = rf_dtype_name(engine->device->dtype);

@@ -25,8 +25,9 @@ typedef struct {
     const char *attention;
     const rf_subset *subset;
     rf_layout_kind layout;
-    rf_reference reference; /* this and the next are set in the first case of its tokens and method */
+    rf_reference reference; /* this and the next two are set in the first case of its tokens and method */
     rf_method_set methods;
+    char *calibration; /* chosen once, so that a new one in the cache changes nothing */
 } study_case;
 
 typedef struct {
@@ -163,15 +164,17 @@ static rf_status open_method(const study *s, const study_case *c, rf_method_setu
     rf_sparsity sparsity;
     *method = (rf_method_setup){0};
     RF_TRY(rf_sparsity_parse(c->attention, &sparsity));
-    const char *calibration = rf_sparsity_calibrated(&sparsity) ? s->options->calibration : NULL;
+    const char *calibration = first_alike(s, c)->calibration;
+    if (!calibration && rf_sparsity_calibrated(&sparsity)) calibration = s->options->calibration;
     return rf_method_open(s->engine, c->attention, calibration, (int)c->tokens, method);
 }
 
 /* It may be one that the store gave. */
-static rf_status guard_calibration(study *s, const rf_method_setup *method) {
-    rf_world *world = &s->engine->world;
-    const char *path = world->rank == 0 && method->calibration.text[0] ? method->calibration.text : NULL;
-    return rf_agree(world, rf_guard_input(&s->guard, "the calibration", path));
+static rf_status keep_calibration(study *s, study_case *c, const char *path) {
+    if (!path[0]) return RF_OK;
+    c->calibration = strdup(path);
+    if (!c->calibration) return rf_fail("out of host memory for the study.");
+    return s->engine->world.rank == 0 ? rf_guard_input(&s->guard, "the calibration", path) : RF_OK;
 }
 
 /* So that a missing calibration is found now, and not an hour into the allocation. */
@@ -180,7 +183,7 @@ static rf_status try_methods(study *s) {
         if (c != first_alike(s, c) || c->tokens > s->engine->model->config.max_tokens) continue;
         rf_method_setup method;
         rf_status status = open_method(s, c, &method);
-        if (status == RF_OK) status = guard_calibration(s, &method);
+        if (status == RF_OK) status = rf_agree(&s->engine->world, keep_calibration(s, c, method.calibration.text));
         c->methods = rf_sparsity_methods(&method.sparsity);
         rf_method_close(s->engine, &method);
         RF_TRY(status);
@@ -314,7 +317,10 @@ rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table 
     rf_guard_close(&s.guard);
     rf_trace_close(&s.trace);
     rf_subsets_close(engine, &s.subsets);
-    for (int i = 0; i < s.case_count; i++) rf_reference_free(&s.cases[i].reference);
+    for (int i = 0; i < s.case_count; i++) {
+        rf_reference_free(&s.cases[i].reference);
+        free(s.cases[i].calibration);
+    }
     free(s.cases);
     free(s.prompt.ids);
     return status;

@@ -74,6 +74,10 @@ def test_rows_are_added_to_those_of_the_first_release(job):
     assert (first["task"], second["task"]) == ("vt", "vt") and plain["threads"] == 3
 
 
+def test_rows_name_their_layout(job):
+    assert report(*job, "--layout", "zigzag", ranks=2)["rows"][0]["layout"] == "zigzag"
+
+
 def test_a_job_that_is_done_adds_its_rows_once(job):
     resumed = [*job, "--attention", WINDOW, "--out", "out", "--resume", "--csv", "rows.csv"]
     report(*resumed)

@@ -71,7 +71,7 @@ def words_of(figure):
 @pytest.mark.parametrize(
     ("column", "label"),
     [("device", "new"), ("kernel", "kernel new"), ("dtype", "new"), ("weights_hash", "weights new")]
-    + [("rope", "RoPE new"), ("calibration", "calibration new"), ("commit", "commit new")],
+    + [("rope", "RoPE new"), ("calibration", "calibration new"), ("commit", "commit new"), ("layout", "new")],
 )
 def test_whatever_differs_makes_a_series_or_a_grid(rows, column, label):
     needles = [{column: "old"} | row for row in rows if row["test"] == "needle"]
@@ -140,6 +140,12 @@ def test_the_map_shows_each_tile():
         causal = np.arange(cells.shape[1]) < 2 * np.arange(1, len(cells) + 1)[:, None]
         assert np.array_equal(cells, np.where(causal, 1.0 * bits[:, : cells.shape[1]], -1))
         assert f"{100 * bits.sum() / causal.sum():6.1f}  " in table
+
+
+@needs_gnuplot
+def test_a_small_map_is_no_bitmap_for_a_viewer_to_blur():
+    run(MAP, "svg")
+    assert "<image" not in Path("plot-tiles.svg").read_text()
 
 
 def test_a_damaged_map_is_refused():

@@ -3,13 +3,26 @@
 import csv
 import json
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
-from harness import EMULATED, RINGFILL, environment, execute, only_message, refusal, report, run_unlike, write_ids
+from harness import (
+    EMULATED,
+    RINGFILL,
+    command,
+    environment,
+    execute,
+    only_message,
+    refusal,
+    report,
+    run_unlike,
+    write_ids,
+)
 
 TINY = ["bench", "prefill", "--model", "random:tiny"]
 ONCE = ["--warmup", 0, "--repeats", 1]
@@ -202,6 +215,28 @@ def test_rows_say_which_weights_and_rope_they_are_of(llama, prompt, tmp_path):
     flags = [*flags[:4], "--trace-out", tuned / "model.safetensors"]
     assert "both name" in refusal("bench", "prefill", "--model", tuned, *flags)
     assert (tuned / "model.safetensors").read_bytes() == weights
+
+
+def test_synthetic_rows_have_no_hash_for_a_spreadsheet_to_take_for_a_number(rows):
+    assert {row["weights_hash"] for row in rows} == {None} and all(row["fingerprint"] for row in rows)
+
+
+def test_a_study_keeps_the_calibration_that_it_began_with(prompt, tmp_path):
+    def calibrate(seed):
+        sample = write_ids(tmp_path / "sample", prompt(600, seed))
+        return report("calibrate", "--model", "random:tiny", "--ids-file", sample, "--keep", 2)["hash"]
+
+    first, out = calibrate(1), tmp_path / "out.csv"
+    job = [*TINY, "--length", ",".join(["600"] * 8), "--attention", "bsfa:keep=2", "--threads", 1, "--out", out]
+    with subprocess.Popen(command(*job), env=environment(), stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.002)
+        process.send_signal(signal.SIGSTOP)
+        try:
+            assert calibrate(2) != first
+        finally:
+            process.send_signal(signal.SIGCONT)
+    assert process.returncode == 0 and [row["calibration"] for row in read(out)] == [first] * 8
 
 
 def test_a_released_file_is_added_to_and_an_evaluation_is_not(tmp_path):

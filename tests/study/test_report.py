@@ -131,6 +131,22 @@ def on_a_small_disk(*arguments, most):
     return subprocess.run(command(*arguments), **options, check=False)
 
 
+def test_a_first_row_that_cannot_be_written_leaves_no_empty_file():
+    done = on_a_small_disk("bench", "prefill", "--model", "random:tiny", "--length", 128, "--out", "new.csv", most=500)
+    assert done.returncode == 1 and "cannot write new.csv: File too large" in done.stderr
+    assert not list(Path().iterdir())
+
+
+@needs_gnuplot
+def test_the_key_of_an_svg_has_each_curves_dashes(rows):
+    curve = [row for row in rows if (row["attention"], row["layout"]) == ("dense", "dealt")]
+    curves = [row | {"kernel": kernel, "attention": method} for method in "xy" for kernel in "abc" for row in curve]
+    run(save(curves), "svg")
+    paths = ElementTree.parse("study-throughput.svg").iterfind(".//{*}path[@stroke='rgb(  0, 114, 178)']")
+    samples = [path for path in paths if re.fullmatch(r"M[\d.]+,([\d.]+) L[\d.]+,\1 *", path.get("d"))]
+    assert len({path.get("stroke-dasharray") for path in samples[:3]}) == 3
+
+
 @pytest.mark.parametrize("formats", ["gp", pytest.param("gp,png", marks=needs_gnuplot)])
 def test_on_a_full_disk_every_earlier_figure_stays(rows, formats):
     run(save(rows[:3]), formats)

@@ -27,6 +27,7 @@ static void warn_of_length(const rf_engine *engine, const rf_method_setup *metho
 typedef struct {
     rf_engine *engine;
     rf_sparsity asked;
+    bool one_for_all;
     rf_store store;
     rf_calibration *files; /* by the store's entries, each loaded when first chosen */
     rf_method_setups *setups;
@@ -38,7 +39,7 @@ static rf_status add_setup(rf_method_setups *setups, const rf_sparsity *sparsity
     setups->at = longer;
     rf_method_setup *setup = memset(&longer[setups->count++], 0, sizeof *setup);
     setup->sparsity = *sparsity;
-    setup->name = setup->longest_name = rf_sparsity_describe(sparsity);
+    setup->name = rf_sparsity_describe(sparsity);
     return RF_OK;
 }
 
@@ -56,7 +57,7 @@ static rf_status choose(chooser *c, int tokens, int *place) {
     rf_calibration *file = &c->files[entry];
     if (!file->thresholds) RF_TRY(rf_calibration_load(path->text, c->engine->model, file));
     rf_sparsity sparsity = c->asked;
-    RF_TRY(rf_calibration_settle(file, path->text, tokens, &sparsity));
+    RF_TRY(rf_calibration_settle(file, path->text, c->one_for_all ? INT_MAX : tokens, &sparsity));
 
     for (*place = 0; *place < c->setups->count; ++*place) {
         const rf_method_setup *setup = &c->setups->at[*place];
@@ -70,10 +71,6 @@ static rf_status choose(chooser *c, int tokens, int *place) {
     setup->hash = rf_hex(rf_calibration_hash(file));
     RF_TRY(rf_calibration_tables(file, path->text, &sparsity, &setup->tables));
     warn_of_length(c->engine, setup, file->length, tokens);
-
-    sparsity = c->asked;
-    RF_TRY(rf_calibration_settle(file, path->text, INT_MAX, &sparsity));
-    setup->longest_name = rf_sparsity_describe(&sparsity);
     return RF_OK;
 }
 
@@ -88,7 +85,8 @@ static rf_status choose_each(chooser *c, const rf_method_options *options, const
     RF_TRY(RF_NEW(c->files, c->store.count));
     for (int i = 0; i < prompts; i++) order[i] = i;
     qsort_r(order, (size_t)prompts, sizeof *order, compare_lengths, (void *)tokens);
-    for (int i = 0; i < prompts; i++) RF_TRY(choose(c, tokens[order[i]], &c->setups->of_prompt[order[i]]));
+    for (int i = 0; i < prompts; i++)
+        RF_TRY(choose(c, tokens[order[c->one_for_all ? 0 : i]], &c->setups->of_prompt[order[i]]));
     return RF_OK;
 }
 
@@ -138,7 +136,7 @@ static rf_status share_setups(rf_world *world, int prompts, rf_method_setups *se
 static rf_status read_setups(rf_engine *engine, const rf_method_options *o, const int *tokens, int prompts,
                              rf_method_setups *setups) {
     rf_world *world = &engine->world;
-    chooser c = {.engine = engine, .setups = setups};
+    chooser c = {.engine = engine, .one_for_all = o->one_for_all, .setups = setups};
     *setups = (rf_method_setups){0};
     RF_TRY(rf_agree_on(world, "--attention", o->attention));
     RF_TRY(rf_agree_on(world, "--prune", o->prune));

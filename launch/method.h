@@ -10,8 +10,7 @@
 typedef struct {
     rf_sparsity sparsity;
     rf_sparsity_name name;
-    rf_sparsity_name longest_name; /* with the default level that the longest prompts get */
-    rf_path calibration;           /* empty where none is used */
+    rf_path calibration; /* empty where none is used */
     rf_label hash;
     rf_tables tables;
 } rf_method_setup;
@@ -20,6 +19,7 @@ typedef struct {
     const char *attention, *prune;
     const char *calibration; /* NULL to take those in the store that suit the prompts */
     json_t *begun_with;      /* on rank 0, for a job that resumes: its keys are the only hashes to take */
+    bool one_for_all;        /* on rank 0: all take the longest prompt's calibration, and no level follows a length */
     bool dry;                /* the weights are not read, and so a calibration is checked by fingerprint alone */
 } rf_method_options;
 

@@ -54,6 +54,12 @@ json_t *rf_journal_calibrations(const rf_run_job *job) {
     return hashes;
 }
 
+bool rf_journal_lacks_methods(const rf_run_job *job) {
+    for (int request = 0; request < job->prompts.count; request++)
+        if (line_of(job, request) && !rf_provenance_get(line_of(job, request)).attention) return true;
+    return false;
+}
+
 rf_status rf_journal_add(rf_run_job *job, int request) {
     if (!job->journal.stream || line_of(job, request)) return RF_OK; /* done again only for its cache */
     json_t *line = rf_reply_json(&job->result->requests[request]);
@@ -88,16 +94,6 @@ rf_status rf_journal_recall(rf_run_job *job, int request) {
     return rf_answers_spell(job, request);
 }
 
-/* A line that names no method is from a release in which the longest request chose for all, and no default level
- * followed a prompt's length. */
-static rf_provenance expected_origin(const rf_run_job *job, int request, const json_t *line) {
-    rf_provenance origin = rf_request_provenance(job, request);
-    if (rf_provenance_get(line).attention) return origin;
-    origin.attention = job->methods.at[0].longest_name.text;
-    origin.calibration_hash = job->methods.at[0].hash.text;
-    return origin;
-}
-
 static rf_status check_settings(const rf_run_job *job, int request, const json_t *line, rf_provenance expected) {
     RF_TRY(rf_provenance_check("It", rf_provenance_get(line), expected));
     const char *generation = json_string_value(json_object_get(line, "generation_hash"));
@@ -108,7 +104,7 @@ static rf_status check_settings(const rf_run_job *job, int request, const json_t
 }
 
 static rf_status check_origin(const rf_run_job *job, int request, const json_t *line) {
-    const rf_provenance expected = expected_origin(job, request, line);
+    const rf_provenance expected = rf_request_provenance(job, request);
     const bool same_origin = check_settings(job, request, line, expected) == RF_OK;
     const char *digest = json_string_value(json_object_get(line, "digest"));
     if (same_origin && strcmp(digest, digest_of(job, request, expected).text) == 0) return RF_OK;

@@ -113,8 +113,12 @@ static rf_status open_methods(rf_run_job *job) {
     rf_status status = rf_agree(&job->engine->world, RF_NEW(tokens, job->prompts.count));
     for (int i = 0; tokens && i < job->prompts.count; i++)
         tokens[i] = job->cache.tokens + (int)job->prompts.at[i].count;
-    const rf_method_options options = {o->attention, o->prune, o->calibration,
-                                       o->resume ? rf_journal_calibrations(job) : NULL, job->dry};
+    const rf_method_options options = {.attention = o->attention,
+                                       .prune = o->prune,
+                                       .calibration = o->calibration,
+                                       .begun_with = o->resume ? rf_journal_calibrations(job) : NULL,
+                                       .one_for_all = rf_journal_lacks_methods(job),
+                                       .dry = job->dry};
     if (status == RF_OK) status = rf_setups_open(job->engine, &options, tokens, job->prompts.count, &job->methods);
     json_decref(options.begun_with);
     free(tokens);

@@ -57,6 +57,18 @@ static rf_status check_shapes(const char *path, const rf_config *config, const r
     return RF_OK;
 }
 
+static bool any_nan(const float *values, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (isnan(values[i])) return true;
+    return false;
+}
+
+const char *rf_calibration_find_nan(const rf_calibration *c) {
+    for (const rf_method_table *t = c->tables.at; t < c->tables.at + c->tables.count; t++)
+        if (any_nan(t->values, rf_method_table_values(t))) return t->name;
+    return any_nan(c->thresholds, (size_t)c->levels * rf_level_values(c)) ? "thresholds" : NULL;
+}
+
 static rf_status check_values(const char *path, const rf_calibration *calibration) {
     for (int level = 0; level < calibration->levels; level++) {
         const int keep = calibration->keep[level];
@@ -64,9 +76,8 @@ static rf_status check_values(const char *path, const rf_calibration *calibratio
         for (int other = 0; other < level; other++)
             if (calibration->keep[other] == keep) return rf_refuse("%s has the level %d twice.", path, keep);
     }
-    for (size_t i = 0; i < (size_t)calibration->levels * rf_level_values(calibration); i++)
-        if (isnan(calibration->thresholds[i])) return rf_refuse("%s is damaged: a threshold is NaN.", path);
-    return RF_OK;
+    const char *tensor = rf_calibration_find_nan(calibration);
+    return tensor ? rf_refuse("%s is damaged: %s holds NaN.", path, tensor) : RF_OK;
 }
 
 static rf_status read_count(const rf_safetensors *file, const char *path, const char *key, int *count) {
@@ -94,10 +105,7 @@ static rf_status read_table(const rf_safetensors *file, const char *path, const 
     if (tensor.dtype != RF_F32 || tensor.axes != RF_TABLE_AXES || shape[0] < 1 || shape[1] < 1 || shape[2] < 1)
         return rf_refuse("%s: %s must be F32, with %d axes that are not empty.", path, name, RF_TABLE_AXES);
     RF_TRY(rf_tables_add(tables, name, shape, &values));
-    const size_t count = rf_method_table_values(&tables->at[tables->count - 1]);
-    memcpy(values, tensor.data, count * sizeof(float));
-    for (size_t i = 0; i < count; i++)
-        if (isnan(values[i])) return rf_refuse("%s is damaged: %s holds NaN.", path, name);
+    memcpy(values, tensor.data, rf_method_table_values(&tables->at[tables->count - 1]) * sizeof(float));
     return RF_OK;
 }
 

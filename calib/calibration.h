@@ -29,6 +29,9 @@ rf_status rf_calibration_load(const char *path, const rf_checkpoint *model, rf_c
 rf_status rf_calibration_save(const char *path, const rf_checkpoint *model, const rf_calibration *calibration);
 void rf_calibration_free(rf_calibration *calibration);
 
+/* The name of a tensor that holds NaN, with which no file is read back; or NULL. */
+const char *rf_calibration_find_nan(const rf_calibration *calibration);
+
 /* Of all that was fitted. */
 uint64_t rf_calibration_hash(const rf_calibration *calibration);
 

@@ -9,6 +9,7 @@
 #include "calib/fitters.h"
 #include "calib/store.h"
 #include "launch/outputs.h"
+#include "launch/reply.h"
 #include "launch/trace.h"
 #include "launch/tune.h"
 
@@ -94,6 +95,12 @@ static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
     return status;
 }
 
+static rf_status check_fit(const calibration_job *job) {
+    const char *tensor = rf_calibration_find_nan(&job->fit.result);
+    if (!tensor) return RF_OK;
+    return rf_fail("the fit of %s holds NaN. %s", tensor, rf_overflow_cure(job->engine->device->dtype));
+}
+
 /* Fits the samples that no earlier job has, and keeps the sums after each. */
 static rf_status fit_samples(calibration_job *job, int samples) {
     rf_fit *fit = &job->fit;
@@ -116,7 +123,8 @@ static rf_status fit_samples(calibration_job *job, int samples) {
 
     rf_fit_finish(fit);
     fit->result.samples = samples;
-    return rf_agree(&job->engine->world, rf_fitters_finish(&job->fitters, &fit->result.tables));
+    RF_TRY(rf_agree(&job->engine->world, rf_fitters_finish(&job->fitters, &fit->result.tables)));
+    return rf_agree(&job->engine->world, check_fit(job));
 }
 
 static rf_status read_samples(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {

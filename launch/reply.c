@@ -79,13 +79,16 @@ rf_status rf_replies_gather(const rf_pass *pass, bool keep_logits, rf_reply *rep
     return status;
 }
 
+const char *rf_overflow_cure(rf_dtype dtype) {
+    return dtype == RF_F16 ? "fp16 may have overflowed: try --dtype bf16." : "The weights may be damaged.";
+}
+
 rf_status rf_reply_check(const rf_reply *reply, rf_dtype dtype) {
     bool finite = reply->next_token != RF_NO_TOKEN;
     for (int64_t i = 0; reply->logprobs && i < reply->tokens - 1; i++) finite = finite && isfinite(reply->logprobs[i]);
     if (finite && (reply->generated_count == 0 || reply->generated_ids[reply->generated_count - 1] != RF_NO_TOKEN))
         return RF_OK;
-    return rf_fail("the result holds NaN or infinity. %s",
-                   dtype == RF_F16 ? "fp16 may have overflowed: try --dtype bf16." : "The weights may be damaged.");
+    return rf_fail("the result holds NaN or infinity. %s", rf_overflow_cure(dtype));
 }
 
 static void put_part(FILE *stream, const void *data, int64_t bytes) {

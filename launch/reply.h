@@ -18,6 +18,9 @@ rf_status rf_replies_gather(const rf_pass *pass, bool keep_logits, rf_reply *rep
 /* Fails if anything that was computed is NaN or infinite. */
 rf_status rf_reply_check(const rf_reply *reply, rf_dtype dtype);
 
+/* A sentence on why what was computed in this type is not finite. */
+const char *rf_overflow_cure(rf_dtype dtype);
+
 /* As bytes for another rank of the same job. */
 rf_status rf_replies_put(const rf_reply *replies, int count, int vocabulary, char **data, size_t *bytes);
 rf_status rf_reply_get(const char **bytes, rf_reply *reply);

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from calib import plain_bsfa
-from harness import execute, refusal, report, write_ids
+from harness import execute, only_message, refusal, report, write_ids
 from model.checkpoints import edit_tensors
 
 TINY = ["--model", "random:tiny"]
@@ -181,3 +181,11 @@ def test_out_never_replaces_the_model(llama, ids, tmp_path):
     for name in ("model.safetensors", "config.json"):
         assert "both name" in refusal("calibrate", "--model", model, *ids, "--out", model / name)
         assert (model / name).read_bytes() == (llama / name).read_bytes()
+
+
+def test_a_fit_that_could_not_be_read_back_is_not_saved(llama, ids, tmp_path):
+    """The last layer's values reach no attention score."""
+    model = shutil.copytree(llama, tmp_path / "model")
+    edit_tensors(model, lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].fill_(np.nan))
+    done = execute("calibrate", "--model", model, *ids, "--keep", 1, "--out", tmp_path / "gate")
+    assert "NaN" in only_message(done, 1) and not (tmp_path / "gate").exists()

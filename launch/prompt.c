@@ -1,5 +1,6 @@
 #include "launch/prompt.h"
 
+#include <ctype.h>
 #include <xxhash.h>
 
 #include "base/text.h"
@@ -147,15 +148,29 @@ static rf_status find_turn_end(const reading *r, rf_prompt *prompt) {
     return rf_tokenizer_turn_end(r->reader->tokenizer, prompt->ids, prompt->count, prompt->chat, &prompt->turn_end);
 }
 
+static bool is_blank(rf_view text) {
+    for (size_t i = 0; i < text.bytes; i++)
+        if (!isspace((unsigned char)text.at[i])) return false;
+    return true;
+}
+
+/* A failed export, such as the form feeds of a scanned PDF, would get an answer about nothing. */
+static rf_status check_document(const reading *r, const rf_request *request) {
+    if (request->text.at ? request->text.bytes == 0 : request->ids && request->id_count == 0)
+        return rf_refuse("%s is empty.", request->name);
+    const bool for_questions = r->prelude.tokens == 0 && (request->question.bytes > 0 || r->prelude.saves);
+    if (for_questions && request->text.at && is_blank(request->text))
+        return rf_refuse("%s is empty but for white space.", request->name);
+    return RF_OK;
+}
+
 static rf_status add_request(void *context, const char *id, const rf_request *request) {
     reading *r = context;
     rf_prompts *prompts = r->prompts;
     if (!request->text.at && !request->ids && request->question.bytes == 0 && !r->prelude.chat)
         return rf_refuse(r->in_batch ? "it has no \"prompt\", \"ids\" or \"question\"."
                                      : "give an input: --prompt, --prompt-file, --ids-file, --batch or --question.");
-    /* Even before a question: a failed export would get an answer about nothing. */
-    if (r->checks && (request->text.at ? request->text.bytes == 0 : request->ids && request->id_count == 0))
-        return rf_refuse("%s is empty.", request->name);
+    if (r->checks) RF_TRY(check_document(r, request));
     if ((size_t)prompts->count == r->room)
         prompts->at = rf_list_grow(prompts->at, &r->room, r->room + 1, sizeof *prompts->at);
     if ((size_t)prompts->count == r->room) return rf_fail("out of host memory for the requests.");

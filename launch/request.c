@@ -88,7 +88,9 @@ rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_prelude pr
     prompt->generate = request->generate;
 
     rf_encoding front = {0}, back = {0};
-    const rf_text_place place = {.chat = chat, .opens = opens, .closes = request->text.at && !asks};
+    /* A token may span a document and its chat's closing, and a cache would then lack the document's end. */
+    const bool closes = request->text.at && !asks && !(chat && prelude.saves);
+    const rf_text_place place = {.chat = chat, .opens = opens, .closes = closes};
     if (request->text.at || (request->ids && chat))
         RF_TRY(append_text(reader, request->name, request->text, place, prompt, &front));
     RF_TRY(append(prompt, request->ids, request->id_count));

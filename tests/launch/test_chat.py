@@ -140,6 +140,17 @@ def test_a_cached_document_and_a_question_are_the_two_in_one_run(name, chat, cha
         assert relative_error(logits, expected) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["mistral-0.1", "qwen2"])
+def test_a_cache_holds_the_spaces_that_end_its_document(name, chats, tmp_path):
+    """Mistral v0.1 closes a turn with a space, which could merge with them."""
+    for spaces in range(4):
+        document = ["--chat", "--prompt", DOCUMENT + " " * spaces]
+        saving = report("run", "--model", chats[name], *document, "--kv-out", tmp_path / "kv")
+        cached, whole = load_file(tmp_path / "kv")["ids"].tolist(), tokenize(chats[name], *document, "--question", "?")
+        assert reference(chats[name]).decode(cached).endswith(document[-1]) and whole[: len(cached)] == cached
+        assert spaces > 0 or saving["tokens"] == len(applied(reference(chats[name]), DOCUMENT))
+
+
 def test_what_may_follow_a_cache(chats, tmp_path):
     run, plain, chat = ["run", "--model", chats["mistral-0.3"]], tmp_path / "plain", tmp_path / "chat"
     tokenizer = reference(chats["mistral-0.3"])
@@ -174,8 +185,13 @@ def test_a_cache_that_was_cut_to_fit_takes_a_question(chat, chats, tmp_path):
     assert execute(*ask, "--generate", 150).returncode == 0
 
 
-def test_an_empty_document_is_not_asked_about(chats):
-    assert "is empty" in refusal("run", "--model", chats["qwen2"], "--prompt", "", "--question", QUESTION)
+def test_an_empty_document_is_not_asked_about(chats, tmp_path):
+    """pdftotext gives a form feed for each page of a scan."""
+    run = ["run", "--model", chats["qwen2"], "--prompt"]
+    for blank in ("", "\r\n", "\f\f"):
+        assert "is empty" in refusal(*run, blank, "--question", QUESTION)
+    assert "is empty" in refusal(*run, "\f\f", "--chat", "--kv-out", tmp_path / "kv")
+    assert execute(*run, "\n").returncode == 0
 
 
 @pytest.mark.parametrize(("name", "kwargs"), [("qwen3", {"thinks": False}), ("llama3.1", {"day": "1 May 2020"})])
@@ -262,6 +278,15 @@ def test_a_turn_may_end_in_ordinary_tokens(chats, tmp_path):
     (request,) = report(*job, ranks=2)["requests"]
     assert (request["generated_ids"], request["text"]) == (turn, "a <| b")
     assert execute(*job).stdout.startswith("a <| b\n\ntokens")
+
+
+def test_a_zero_byte_does_not_end_an_answer(chats, tmp_path):
+    folder = shutil.copytree(chats["qwen2"], tmp_path / "model")
+    (zero,) = reference(folder)("\0").input_ids
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*{*range(2400)} - {zero}]}))
+    job = ["run", "--model", folder, "--prompt", "a", "--generate", 3]
+    assert report(*job)["requests"][0]["text"] == "\ufffd" * 3
+    assert execute(*job).stdout.startswith("\ufffd" * 3 + "\n\ntokens")
 
 
 def test_the_last_generated_token_needs_no_position(chats, tmp_path):

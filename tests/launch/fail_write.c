@@ -2,7 +2,8 @@
  *
  * Runs a command, and strikes at the N-th system call by which it or a child changes a file under the current folder:
  * the call fails as on a full disk, or the command is killed there. A write that adds to a file first gets SHARE of its
- * bytes through. The last line of standard error is the number of such calls, and the status is the command's.
+ * bytes through. A close counts where the file has writes that were not synced, since NFS reports them only then.
+ * The last line of standard error is the number of such calls, and the status is the command's.
  *
  * It works by seccomp, since a preloaded library would not see the calls that stdio makes. */
 #include <errno.h>
@@ -27,7 +28,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { BY_DESCRIPTOR = -1, UNAVAILABLE = 77 };
+enum { BY_DESCRIPTOR = -1, UNAVAILABLE = 77, MOST_FILES = 64 };
 
 static const struct {
     int number;
@@ -40,6 +41,7 @@ static const struct {
     {SYS_fdatasync, BY_DESCRIPTOR},
     {SYS_ftruncate, BY_DESCRIPTOR},
     {SYS_fallocate, BY_DESCRIPTOR},
+    {SYS_close, BY_DESCRIPTOR},
     {SYS_renameat, 1},
     {SYS_renameat2, 1},
 #ifdef SYS_rename
@@ -76,19 +78,40 @@ static bool find_file(const struct seccomp_notif *call, char path[PATH_MAX]) {
            strncmp(path, folder, strlen(folder)) == 0;
 }
 
-static bool appends(const struct seccomp_notif *call) {
+static long open_flags(const struct seccomp_notif *call) {
     char name[64], facts[256] = "";
     snprintf(name, sizeof name, "/proc/%u/fdinfo/%d", call->pid, (int)call->data.args[0]);
     const int file = open(name, O_RDONLY);
     const char *flags = read(file, facts, sizeof facts - 1) > 0 ? strstr(facts, "flags:") : NULL;
     close(file);
-    return flags && strtol(flags + strlen("flags:"), NULL, 8) & O_APPEND;
+    return flags ? strtol(flags + strlen("flags:"), NULL, 8) : 0;
+}
+
+/* Whether the file has writes that no sync or close has reported on. */
+static bool *unreported(const char *path) {
+    static struct {
+        char path[PATH_MAX];
+        bool unreported;
+    } files[MOST_FILES];
+    int i = 0;
+    while (files[i].path[0] && strcmp(files[i].path, path) != 0)
+        if (++i == MOST_FILES) abort();
+    snprintf(files[i].path, PATH_MAX, "%s", path);
+    return &files[i].unreported;
+}
+
+static bool can_fail(const struct seccomp_notif *call, const char *path) {
+    const int number = call->data.nr;
+    if (number == SYS_close && (!*unreported(path) || (open_flags(call) & O_ACCMODE) == O_RDONLY)) return false;
+    if (number == SYS_close || number == SYS_fsync || number == SYS_fdatasync) *unreported(path) = false;
+    if (number == SYS_write || number == SYS_writev || number == SYS_pwrite64) *unreported(path) = true;
+    return true;
 }
 
 /* Does the start of a write for the command, and returns its bytes. */
 static size_t tear(const struct seccomp_notif *call, const char *path) {
     static char data[1 << 20];
-    if (call->data.nr != SYS_write || !appends(call)) return 0;
+    if (call->data.nr != SYS_write || !(open_flags(call) & O_APPEND)) return 0;
     const size_t wanted = (size_t)(share * (double)call->data.args[2]);
     const size_t bytes = peek(call, 1, data, wanted < sizeof data ? wanted : sizeof data);
     const int file = open(path, O_WRONLY | O_APPEND);
@@ -101,7 +124,7 @@ static size_t tear(const struct seccomp_notif *call, const char *path) {
 static void answer(const struct seccomp_notif *call, struct seccomp_notif_resp *reply) {
     static bool was_cut;
     char path[PATH_MAX] = "";
-    if (!find_file(call, path) || (++count != target && !was_cut)) return;
+    if (!find_file(call, path) || !can_fail(call, path) || (++count != target && !was_cut)) return;
     const size_t bytes = was_cut ? 0 : tear(call, path);
     was_cut = bytes > 0;
     *reply = (struct seccomp_notif_resp){.id = call->id, .val = (long long)bytes, .error = was_cut ? 0 : -ENOSPC};

@@ -50,6 +50,20 @@ static void an_output_never_replaces_an_input(void **state) {
     assert_refused(run(&(rf_run_options){.batch = batch, .batch_count = 2, .trace_out = "./ids"}), "both name");
 }
 
+/* The tokenizer drops all that is not X or Y. */
+static void a_template_takes_arguments(void **state) {
+    (void)state;
+    put_text("tokenizer.json", quoted("{'model': {'type': 'BPE', 'vocab': {'X': 0, 'Y': 1}, 'merges': []}}").text);
+    put_text("chat_template.jinja",
+             "{{ word }}<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n\n");
+    const rf_input chat = {.text = "X", .chat = true, .chat_template_kwargs = "{\"word\": \"YY\"}"};
+    rf_tokens tokens;
+    assert_ok(rf_tokenize(&(rf_options){.model = "."}, &chat, &(rf_truncation){0}, &tokens));
+    assert_int_equal(tokens.count, 3);
+    assert_memory_equal(tokens.ids, ((int32_t[]){1, 1, 0}), 3 * sizeof *tokens.ids);
+    free(tokens.ids);
+}
+
 /* Between two layers. */
 static void spoil_cache(const char *task, double done, void *cuts) {
     (void)task;
@@ -77,6 +91,7 @@ int main(void) {
         scratch_test(an_input_beside_a_batch_is_refused),
         scratch_test(notes_reach_a_caller_with_no_callback),
         scratch_test(an_output_never_replaces_an_input),
+        scratch_test(a_template_takes_arguments),
         scratch_test(a_cache_that_changes_during_the_prefill_fails_the_call),
     };
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);

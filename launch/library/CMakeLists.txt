@@ -16,6 +16,7 @@ add_library(ringfill_library SHARED ${CMAKE_CURRENT_BINARY_DIR}/library.c)
 target_link_libraries(ringfill_library INTERFACE MPI::MPI_C
                       PRIVATE rf_engine rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
 target_link_options(ringfill_library PRIVATE ${public} LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
-set_target_properties(ringfill_library PROPERTIES OUTPUT_NAME ringfill VERSION ${PROJECT_VERSION} SOVERSION 0
+# Raise SOVERSION in a release that changes a struct of ringfill.h, so that older programs never load it.
+set_target_properties(ringfill_library PROPERTIES OUTPUT_NAME ringfill SOVERSION 1
                                                   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_library(ringfill::ringfill ALIAS ringfill_library)

@@ -64,10 +64,11 @@ static bool has_name(int file, const char *path) {
 }
 
 static rf_status remove_stale_drafts(rf_draft *draft) {
+    enum { ALWAYS_TRIED = 8 }; /* jobs that ended well leave gaps among the numbers */
     for (int number = 0;; number++) {
         RF_TRY(name_draft(draft, number));
         const char *path = draft->temporary.text;
-        if (access(path, F_OK) != 0) return RF_OK;
+        if (number >= ALWAYS_TRIED && access(path, F_OK) != 0) return RF_OK;
         const int file = open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
         if (file < 0) continue;
         if (lock_draft(file) == 0 && has_name(file, path)) unlink(path);

@@ -163,6 +163,10 @@ static void removes_stale_drafts_but_no_live_one(void **state) {
     assert_ok(rf_draft_commit(&live));
     assert_holds("f", "live", 4);
     assert_int_equal(count_files(), 2);
+
+    put_text("f.ringfill-2.part", "of a job that was killed after two others had ended");
+    assert_ok(rf_check_writable("f"));
+    assert_int_equal(count_files(), 2);
 }
 
 static void a_draft_that_was_taken_away_replaces_nothing(void **state) {

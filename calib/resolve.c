@@ -24,10 +24,10 @@ static rf_status read_layers(const rf_calibration *calibration, const char *path
 }
 
 /* The lowest level that is at least a quarter of the key tiles, and at least 64 or half of them; or else the highest.
- */
+ * Under 8, a level costs a short prompt percents of perplexity, and saves it next to nothing. */
 static int default_keep(const rf_calibration *c, int tokens) {
     const int64_t tiles = rf_ceil_div(tokens, RF_TILE_KEYS), fitted = (int64_t)c->blocks * RF_TILES_PER_BLOCK;
-    const int64_t least = rf_max(rf_min(tiles, fitted) / 4, rf_min(tiles / 2, 64));
+    const int64_t least = rf_max(rf_min(tiles, fitted) / 4, rf_min(rf_max(tiles / 2, 8), 64));
     int best = c->keep[0];
     for (const int32_t *keep = c->keep; keep < c->keep + c->levels; keep++)
         if (best < least ? *keep > best : *keep >= least && *keep < best) best = *keep;

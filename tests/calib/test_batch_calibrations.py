@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors import safe_open
 
+from calib import plain_bsfa
 from harness import nearly, refusal, report, write_ids
 from launch.test_batch import write_batch
 
@@ -70,16 +72,17 @@ def test_resume_takes_the_named_one_that_it_began_with(calibrate, batch, tmp_pat
 
 
 def test_a_batch_of_the_first_release_goes_on_at_the_level_that_it_began_with(prompt, tmp_path):
-    """The line is that of the first release for this job's request "a", which it ran at keep=4. A new job would
-    take keep=2, and so mix two methods in one file."""
+    """The line is that of the first release for this job's request "a", which it ran at keep=64. A new job would
+    take keep=8, and so mix two methods in one file."""
     results = tmp_path / "results"
     results.write_bytes((STORED / "results-version-1.jsonl").read_bytes())
     file = write_batch(tmp_path / "batch", {"a": prompt(256), "b": prompt(256, 1)})
-    flags = ["--batch", file, "--attention", "bsfa", "--calibration", STORED / "version-1.safetensors"]
+    gate = plain_bsfa.save(tmp_path / "gate", np.zeros((2, 2, 2, 2)), [8, 64])
+    flags = ["--batch", file, "--attention", "bsfa", "--calibration", gate]
     for resumed in ([True, False], [True, True]):
         result = report("run", "--model", "random:tiny", *flags, "--results-out", results, "--resume")
-        assert result["attention"] == "bsfa:keep=4" and [r["resumed"] for r in result["requests"]] == resumed
-    assert json.loads(results.read_text().splitlines()[1])["attention"] == "bsfa:keep=4"
+        assert result["attention"] == "bsfa:keep=64" and [r["resumed"] for r in result["requests"]] == resumed
+    assert json.loads(results.read_text().splitlines()[1])["attention"] == "bsfa:keep=64"
 
 
 def test_resume_refuses_answers_of_another_generation_config(llama, tmp_path):

@@ -66,7 +66,7 @@ def test_a_stored_file_of_version_1_still_opens(ids):
         ([96, 16, 64, 8], 4, 1100, 16),
         ([4, 8], 4, 1100, 8),
         ([2, 4, 8, 64, 512, 256], 1024, 1024, 8),
-        ([2, 4, 8, 64, 512, 256], 1024, 512, 4),
+        ([2, 4, 8, 64, 512, 256], 1024, 512, 8),
         ([32, 64, 96, 128], 1024, 8192, 64),
         ([32, 64, 96, 128], 1024, 16448, 64),
         ([32, 64, 96, 128], 1024, 16640, 96),
@@ -132,12 +132,12 @@ def test_a_level_that_drops_nothing_gets_a_warning(ids):
 
 def test_a_long_calibration_thins_a_short_prompt_as_its_own_would(prompt, tmp_path):
     ids = ["--ids-file", write_ids(tmp_path / "ids", prompt(16384))]
-    short = [*TINY, *ids, "--truncate", 512]
+    short = [*TINY, *ids, "--truncate", 1024]
     runs = [
         report("run", *short, "--logprobs", "--attention", "bsfa", "--calibration", report("calibrate", *job)["path"])
         for job in ([*TINY, *ids], short)
     ]
-    assert runs[0]["attention"] == runs[1]["attention"] == "bsfa:keep=4"
+    assert runs[0]["attention"] == runs[1]["attention"] == "bsfa:keep=8"
     assert runs[0]["tiles"] == runs[1]["tiles"] and runs[0]["tiles"]["kept"] < runs[0]["tiles"]["causal"]
 
 

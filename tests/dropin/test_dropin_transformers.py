@@ -103,11 +103,12 @@ def test_bsfa_keeps_its_grid_after_a_cache(models, prompt, calibration, name, ca
 
 
 def test_each_prompt_of_a_batch_has_the_default_level_for_its_length(llama, prompt, tmp_path):
-    path = plain_bsfa.save(tmp_path / "calibration", np.concatenate([THRESHOLDS + 9, THRESHOLDS]), [2, 5])
-    prompts = {2: prompt(300, 1), 5: prompt(600, 2)}
+    thresholds = np.tile(np.concatenate([THRESHOLDS + 9, THRESHOLDS]), 2)
+    path = plain_bsfa.save(tmp_path / "calibration", thresholds, [8, 9])
+    prompts = {8: prompt(300, 1), 9: prompt(1100, 2)}
     logits = generate(load(llama, bsfa(path)), list(prompts.values()), 1)[1]
     for got, (own, ids) in zip(logits, prompts.items(), strict=True):
-        for keep in (2, 5):
+        for keep in prompts:
             expected = generate(load(llama, bsfa(path, keep)), [ids], 1)[1][0]
             assert (relative_error(got.numpy(), expected.numpy()) < 1e-4) == (keep == own)
 

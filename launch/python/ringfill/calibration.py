@@ -48,7 +48,7 @@ class Calibration:
         """The level that `ringfill run` takes for a prompt of that length."""
         tiles = math.ceil(tokens / TILE_KEYS)
         calibrated = _reach(self.thresholds) // TILE_KEYS
-        least = max(min(tiles, calibrated) // 4, min(tiles // 2, 64))
+        least = max(min(tiles, calibrated) // 4, min(max(tiles // 2, 8), 64))
         return min((level for level in self.keep if level >= least), default=max(self.keep))
 
     def level(self, keep: int | None = None) -> Tensor:

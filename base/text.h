@@ -5,8 +5,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "base/status.h"
+
+static inline bool rf_same(const char *a, const char *b) { return strcmp(a, b) == 0; }
 
 /* Reads a whole number in [least, most], with an optional K (1,024) or M. `what` names it in the message. */
 rf_status rf_parse_count(const char *what, const char *text, int64_t least, int64_t most, int64_t *count);

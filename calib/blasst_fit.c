@@ -8,7 +8,7 @@
 
 #include "base/sizes.h"
 #include "calib/fitters.h"
-#include "model/attention/blasst.h"
+#include "model/sparse/blasst.h"
 
 /* Levels from LOWEST to HIGHEST, in steps that change `a` by 3%. The first bin takes any that are lower. */
 enum { LOWEST = -64, HIGHEST = 22, BINS_PER_UNIT = 32, BINS = (HIGHEST - LOWEST) * BINS_PER_UNIT };
@@ -40,7 +40,7 @@ static rf_status measure_margins(const rf_probe *probe, float *host, size_t coun
     call.scores = probe->scores;
     RF_TRY(device->ops->fill(device, call.scores.at, -INFINITY, count));
     RF_TRY(rf_probe_attend(probe, call));
-    return rf_prefill_fetch(probe->prefill, host, call.scores.at, count * sizeof *host);
+    return rf_ring_fetch(&probe->prefill->ring, host, call.scores.at, count * sizeof *host);
 }
 
 static rf_status end_sample(fit *f, rf_prefill *prefill) {
@@ -49,7 +49,7 @@ static rf_status end_sample(fit *f, rf_prefill *prefill) {
     RF_TRY(RF_NEW(of_seat, seats));
     of_seat[prefill->route->seat] = f->own;
     memset(&f->own, 0, sizeof f->own);
-    const rf_status status = rf_prefill_share(prefill, of_seat, (size_t)seats * sizeof *of_seat);
+    const rf_status status = rf_ring_share(&prefill->ring, of_seat, (size_t)seats * sizeof *of_seat);
     for (int seat = 0; seat < seats; seat++) {
         f->all.tiles += of_seat[seat].tiles;
         for (int bin = 0; bin < BINS; bin++) f->all.bins[bin] += of_seat[seat].bins[bin];

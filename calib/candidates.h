@@ -2,7 +2,7 @@
 #ifndef RF_CALIB_CANDIDATES_H
 #define RF_CALIB_CANDIDATES_H
 
-#include "calib/calibration.h"
+#include "model/sparse/calibration.h"
 
 enum { RF_MOST_CANDIDATES = 48 };
 

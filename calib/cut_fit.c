@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "calib/fitters.h"
-#include "model/attention/cut.h"
+#include "model/sparse/cut.h"
 
 typedef struct {
     int layers;
@@ -44,7 +44,8 @@ static rf_status observe(void *state, int sample, rf_probe *probe) {
     cut_fit *fit = state;
     const rf_spread before = fit->before;
     (void)sample;
-    const rf_status status = rf_cut_spread(probe->prefill, &probe->whole, RF_CUT_QUERIES, RF_CUT_LAST, &fit->before);
+    const rf_method_view view = rf_prefill_view(probe->prefill);
+    const rf_status status = rf_cut_spread(&view, &probe->whole, RF_CUT_QUERIES, RF_CUT_LAST, &fit->before);
     if (status == RF_OK && probe->layer > 0 && tells(before) && tells(fit->before)) {
         fit->sums[probe->layer] += jensen_shannon(before.shares, fit->before.shares, probe->prefill->route->blocks);
         fit->samples[probe->layer]++;

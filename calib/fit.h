@@ -6,8 +6,8 @@
 #ifndef RF_CALIB_FIT_H
 #define RF_CALIB_FIT_H
 
-#include "calib/calibration.h"
 #include "model/prefill.h"
+#include "model/sparse/calibration.h"
 
 typedef struct {
     rf_calibration result; /* its thresholds are set by rf_fit_finish */

@@ -5,7 +5,7 @@
 
 #include "base/sizes.h"
 #include "calib/fitters.h"
-#include "model/attention/flux.h"
+#include "model/sparse/flux.h"
 
 enum { MOST_SELECTORS = 8, MOST_FEATURES = 2 * RF_MAX_HEAD_DIM };
 
@@ -48,7 +48,8 @@ static rf_status observe(void *state, int sample, rf_probe *probe) {
         RF_TRY(rf_probe_try(probe, call, &outcome));
         y_of(r, selector, probe->layer)[sample] = log(outcome.error + NO_ERROR);
     }
-    return rf_flux_features(probe->prefill, x_of(r, probe->layer) + (int64_t)sample * r->features);
+    const rf_method_view view = rf_prefill_view(probe->prefill);
+    return rf_flux_features(&view, x_of(r, probe->layer) + (int64_t)sample * r->features);
 }
 
 /* Minimizes |X w - y|^2 + ridge |w|^2 for centred X and y, one weight at a time. The ridge is a sample's mean squared

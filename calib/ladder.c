@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stddef.h>
 
-#include "model/config.h"
+#include "model/checkpoint/config.h"
 
 /* Always the step of least slope, which walks each layer down its lower convex hull. */
 int rf_ladder(const rf_point *points, int layers, int candidates, rf_rung *rungs) {

@@ -107,8 +107,8 @@ rf_status rf_probe_select(const rf_probe *probe, const rf_mix *mix, rf_attention
 
 static rf_status fetch_projected(const rf_probe *probe, float *host) {
     const rf_tensor projected = probe->projected;
-    return rf_prefill_fetch(probe->prefill, host, projected.data,
-                            (size_t)(projected.rows * projected.cols) * sizeof(float));
+    return rf_ring_fetch(&probe->prefill->ring, host, projected.data,
+                         (size_t)(projected.rows * projected.cols) * sizeof(float));
 }
 
 static double squared_length(const float *a, const float *b, int sign, int64_t cols) {
@@ -133,7 +133,7 @@ static rf_status sum_up(const rf_probe *probe, rf_tile_counts counts, rf_outcome
             block->error += squared_length(probe->trial + row * cols, probe->dense + row * cols, -1, cols) /
                             fmax(probe->stream[row], DBL_MIN);
     }
-    RF_TRY(rf_prefill_share(probe->prefill, all, sizeof all));
+    RF_TRY(rf_ring_share(&probe->prefill->ring, all, sizeof all));
     for (const tally *t = all; t < all + RF_MOST_PROBED; t++)
         sum = (tally){sum.error + t->error, sum.rows + t->rows, sum.scored + t->scored, sum.kept + t->kept,
                       sum.dense + t->dense};
@@ -149,7 +149,7 @@ static rf_status attend_and_project(const rf_probe *probe, rf_attention call, fl
     RF_TRY(
         ops->linear(p->device, probe->projected, probe->out, p->weights->layers[probe->layer].o.weight, NULL, false));
     RF_TRY(fetch_projected(probe, host));
-    return rf_prefill_fetch(p, counts, probe->counts, sizeof *counts);
+    return rf_ring_fetch(&p->ring, counts, probe->counts, sizeof *counts);
 }
 
 static rf_status measure_dense(rf_probe *probe) {

@@ -4,7 +4,7 @@
 #ifndef RF_CALIB_PROBE_H
 #define RF_CALIB_PROBE_H
 
-#include "model/attention/attend.h"
+#include "model/attend.h"
 
 enum { RF_MOST_PROBED = 16 };
 

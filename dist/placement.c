@@ -106,3 +106,21 @@ void rf_order_ring(const rf_member *members, const rf_place *places, int ranks, 
         order[seat] = rank;
     }
 }
+
+bool rf_is_confined(const rf_member *members, const rf_place *places, int rank) {
+    const rf_place *place = &places[rank];
+    if (place->idle_cores == 0) return false;
+    rf_set_error("mpirun confines rank %d on %s to %d core%s while %d stand%s idle. Pass --bind-to none to mpirun.",
+                 rank, members[rank].host, place->core_count, place->core_count > 1 ? "s" : "", place->idle_cores,
+                 place->idle_cores > 1 ? "" : "s");
+    return true;
+}
+
+bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank) {
+    if (!places[rank].isolated) return false;
+    rf_set_error(
+        "rank %d on %s cannot open its neighbour's GPU, and NCCL fails between such ranks. Ask Slurm for "
+        "--gpus-per-node, not --gpus-per-task, and give a container all of the job's GPUs.",
+        rank, members[rank].host);
+    return true;
+}

@@ -50,4 +50,10 @@ rf_status rf_place_ranks(hwloc_topology_t topology, const rf_grant *grants, int 
 /* The ring, from the places of all ranks: one host after another, so that it enters each once. order: [ranks]. */
 void rf_order_ring(const rf_member *members, const rf_place *places, int ranks, int *order);
 
+/* Whether the launcher confines a rank while cores stand idle. If so it sets the message, which every job shows. */
+bool rf_is_confined(const rf_member *members, const rf_place *places, int rank);
+
+/* The same, for whether a cgroup or a container keeps a rank from its neighbour's GPU. */
+bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank);
+
 #endif

@@ -17,6 +17,7 @@ rf_status rf_ring_open(rf_transport *transport, const int *ranks, const rf_route
     const int seats = route->seats;
     const int seat = route->seat;
     *ring = (rf_ring){.transport = transport, .route = route, .timeline = rf_timeline_on(device, RF_COMPUTE)};
+    ring->group = (rf_group){transport->world, ranks, seats, seat};
     transport->seating = (rf_seating){seats, seat, ranks[(seat + seats - 1) % seats], ranks[(seat + 1) % seats]};
     if (seats == 1) return RF_OK;
 
@@ -113,4 +114,20 @@ rf_status rf_ring_wait_for(rf_ring *ring, int64_t marks) {
 rf_status rf_ring_drain(rf_ring *ring) {
     RF_TRY(rf_timeline_mark(&ring->timeline, RF_IDLE));
     return rf_ring_wait_for(ring, ring->timeline.queued);
+}
+
+rf_status rf_ring_fetch(rf_ring *ring, void *host, const void *from, size_t bytes) {
+    rf_device *device = ring->transport->device;
+    RF_TRY(rf_timeline_mark(&ring->timeline, ring->timeline.latest));
+    RF_TRY(rf_ring_wait_for(ring, ring->timeline.queued));
+    return bytes > 0 ? device->ops->download(device, host, from, bytes) : RF_OK;
+}
+
+rf_status rf_ring_share(rf_ring *ring, void *host, size_t bytes) {
+    const rf_activity activity = ring->timeline.latest;
+    if (ring->group.seats == 1) return RF_OK;
+    RF_TRY(rf_timeline_mark(&ring->timeline, RF_WAITING));
+    RF_TRY(rf_group_share(&ring->group, &(char){0}, 1));
+    RF_TRY(rf_timeline_mark(&ring->timeline, activity));
+    return rf_group_share(&ring->group, host, bytes);
 }

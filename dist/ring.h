@@ -3,12 +3,14 @@
 #ifndef RF_DIST_RING_H
 #define RF_DIST_RING_H
 
+#include "dist/group.h"
 #include "dist/timeline.h"
 #include "dist/transport.h"
 #include "scheduler/route.h"
 
 typedef struct {
     rf_transport *transport;
+    rf_group group;
     const rf_route *route;
     rf_timeline timeline; /* of the compute queue; the ring marks its waits there */
     uint64_t bytes_sent;
@@ -39,5 +41,11 @@ rf_status rf_ring_wait_for(rf_ring *ring, int64_t marks);
 
 /* Waits until the device has done all that is queued, and leaves the timeline idle. */
 rf_status rf_ring_drain(rf_ring *ring);
+
+/* Between passes: reads device memory once all that is queued has run, under the ring's deadline. */
+rf_status rf_ring_fetch(rf_ring *ring, void *host, const void *from, size_t bytes);
+
+/* Between passes: rf_group_share, with the time until all seats have come counted as waiting. Collective. */
+rf_status rf_ring_share(rf_ring *ring, void *host, size_t bytes);
 
 #endif

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "model/attention/method.h"
+#include "model/sparse/method.h"
 
 /* A sequence takes one of a task's RF_MOST_PACKED places, and another for every so many tokens that it generates. */
 enum { TOKENS_IN_A_PLACE = 64 };

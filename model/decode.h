@@ -6,7 +6,7 @@
 #define RF_MODEL_DECODE_H
 
 #include "dist/group.h"
-#include "model/generation.h"
+#include "model/checkpoint/generation.h"
 #include "model/prefill.h"
 
 typedef struct {

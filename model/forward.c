@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "model/attention/attend.h"
+#include "model/attend.h"
 #include "model/layer.h"
 #include "model/prune.h"
 

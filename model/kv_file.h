@@ -6,7 +6,7 @@
 
 #include "base/blocks.h"
 #include "base/safetensors.h"
-#include "model/checkpoint.h"
+#include "model/checkpoint/checkpoint.h"
 
 #define RF_KV_FORMAT "ringfill-kv"
 

@@ -48,7 +48,6 @@ rf_status rf_prefill_open(rf_prefill *prefill, rf_transport *transport, const in
     const rf_route *route = prefill->route;
     rf_workspace *space = &prefill->space;
     rf_device *device = prefill->device = transport->device;
-    prefill->group = (rf_group){transport->world, ranks, route->seats, route->seat};
 
     rf_workspace_shape shape = rf_shape_of(route->pack, device->dtype, route->seats, prefill->outputs);
     shape.own_blocks = route->own_blocks;
@@ -75,21 +74,20 @@ void rf_prefill_close(rf_prefill *prefill) {
     if (prefill->device) rf_device_free(prefill->device, &prefill->buffer);
 }
 
-rf_status rf_prefill_fetch(rf_prefill *prefill, void *host, const void *from, size_t bytes) {
-    rf_timeline *timeline = &prefill->ring.timeline;
-    RF_TRY(rf_timeline_mark(timeline, timeline->latest));
-    RF_TRY(rf_ring_wait_for(&prefill->ring, timeline->queued));
-    return bytes > 0 ? prefill->device->ops->download(prefill->device, host, from, bytes) : RF_OK;
-}
-
-rf_status rf_prefill_share(rf_prefill *prefill, void *host, size_t bytes) {
-    rf_timeline *timeline = &prefill->ring.timeline;
-    const rf_activity activity = timeline->latest;
-    if (prefill->group.seats == 1) return RF_OK;
-    RF_TRY(rf_timeline_mark(timeline, RF_WAITING));
-    RF_TRY(rf_group_share(&prefill->group, &(char){0}, 1));
-    RF_TRY(rf_timeline_mark(timeline, activity));
-    return rf_group_share(&prefill->group, host, bytes);
+rf_method_view rf_prefill_view(rf_prefill *prefill) {
+    const rf_workspace *space = &prefill->space;
+    const rf_route *route = prefill->route;
+    return (rf_method_view){.config = prefill->config,
+                            .device = prefill->device,
+                            .shape = {prefill->device->dtype, route->seats, route->pack->longest, route->query_blocks},
+                            .q = space->tokens.q,
+                            .ring = &prefill->ring,
+                            .route = route,
+                            .own = space->own,
+                            .visits = space->visits,
+                            .list = space->list,
+                            .list_words = space->list_words,
+                            .scratch = space->method_scratch};
 }
 
 rf_status rf_prefill_load(const rf_prefill *prefill, int layer) {

@@ -2,12 +2,13 @@
 #ifndef RF_MODEL_PREFILL_H
 #define RF_MODEL_PREFILL_H
 
-#include "dist/group.h"
 #include "dist/ring.h"
-#include "model/attention/sparsity.h"
+#include "model/checkpoint/weights.h"
 #include "model/kv_file.h"
 #include "model/schedule.h"
-#include "model/weights.h"
+#include "model/sparse/sparsity.h"
+
+typedef struct rf_prefill rf_prefill;
 
 /* Any of the functions may be NULL. */
 typedef struct {
@@ -45,7 +46,6 @@ struct rf_prefill {
     rf_buffer buffer;
     rf_workspace space;
     rf_ring ring;
-    rf_group group; /* the ring's ranks */
 
     bool *dropped; /* [route->blocks], from a pruner's verdict to the end of its layer */
     int cut_count;
@@ -64,11 +64,8 @@ rf_status rf_warm_up(rf_prefill *prefill);
 /* The forward pass, which runs once. Collective over the ring. The device is idle when it returns. */
 rf_status rf_forward(rf_prefill *prefill, const rf_observer *observer);
 
-/* Inside the forward pass: reads device memory once all that is queued has run, under the ring's deadline. */
-rf_status rf_prefill_fetch(rf_prefill *prefill, void *host, const void *from, size_t bytes);
-
-/* Inside the forward pass: rf_group_share, with the time until all seats have come counted as waiting. Collective. */
-rf_status rf_prefill_share(rf_prefill *prefill, void *host, size_t bytes);
+/* For the sparse methods. It holds until blocks are dropped. */
+rf_method_view rf_prefill_view(rf_prefill *prefill);
 
 /* The rest waits for the device, so no queued work may be waiting for another rank. */
 

@@ -22,7 +22,8 @@ rf_status rf_judge_blocks(rf_prefill *p, int layer, const rf_attention *call) {
     if (!rf_cuts_after(p->sparsity, p->config, layer)) return RF_OK;
     const rf_choice *pruner = &p->sparsity->mix.of[RF_PRUNER];
     RF_TRY(RF_NEW(p->dropped, p->route->blocks));
-    return rf_method_of(pruner)->prune(p, pruner, call, p->dropped);
+    const rf_method_view view = rf_prefill_view(p);
+    return rf_method_of(pruner)->prune(&view, pruner, call, p->dropped);
 }
 
 /* The residual stream moves round the ring, as keys do. Its rows are wider than the ring's, so each pass takes one
@@ -83,13 +84,13 @@ static rf_status move_slice(rf_prefill *p, const move *m, int slice) {
     return RF_OK;
 }
 
-static rf_status settle(rf_prefill *p) { return rf_prefill_fetch(p, NULL, NULL, 0); }
+static rf_status settle(rf_prefill *p) { return rf_ring_fetch(&p->ring, NULL, NULL, 0); }
 
 /* The seats meet first. Whatever they wait for after that is the move itself, which counts as selecting. */
 static rf_status move_stream(rf_prefill *p, const move *m) {
     double *seconds = p->ring.timeline.seconds;
     RF_TRY(settle(p));
-    RF_TRY(rf_prefill_share(p, &(char){0}, 1));
+    RF_TRY(rf_ring_share(&p->ring, &(char){0}, 1));
     RF_TRY(settle(p));
     const double waited = seconds[RF_WAITING];
     p->ring.route = &m->route;

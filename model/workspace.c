@@ -2,7 +2,7 @@
 
 #include "base/sizes.h"
 #include "dist/ring.h"
-#include "model/attention/method.h"
+#include "model/sparse/method.h"
 
 /* Enough rows for a product to run at full speed. The CPU, the one fp32 device, gets there with fewer. */
 static int64_t mlp_chunk(rf_dtype dtype) { return dtype == RF_F32 ? 2048 : 8192; }
@@ -60,12 +60,13 @@ static void carve_step(rf_arena *arena, const rf_config *config, const rf_worksp
 
 static void carve_methods(rf_arena *arena, const rf_config *config, const rf_workspace_shape *shape,
                           rf_workspace *space) {
+    const rf_method_shape sizes = {shape->dtype, shape->seats, shape->longest, shape->own_blocks};
     size_t scratch = 0;
     for (int i = 0; rf_methods[i]; i++) {
         const rf_method *method = rf_methods[i];
         if (!(shape->outputs.methods >> i & 1)) continue;
         if (method->scratch_bytes)
-            scratch = (size_t)rf_max((int64_t)scratch, (int64_t)method->scratch_bytes(config, shape));
+            scratch = (size_t)rf_max((int64_t)scratch, (int64_t)method->scratch_bytes(config, &sizes));
     }
     space->list_words = (int)rf_ceil_div(rf_ceil_div(shape->longest, RF_BLOCK_ROWS) * RF_TILES_PER_BLOCK, 32);
     const int64_t words = (int64_t)(shape->own_blocks - shape->cached_blocks) * config->heads * space->list_words;

@@ -3,11 +3,9 @@
 #define RF_MODEL_WORKSPACE_H
 
 #include "kernels/device.h"
-#include "model/config.h"
+#include "model/checkpoint/config.h"
+#include "model/sparse/method.h"
 #include "scheduler/pack.h"
-
-/* A bit for each sparse method, by its place in rf_methods. */
-typedef uint32_t rf_method_set;
 
 /* What a prefill gives besides the last position's logits, and what else it needs memory for. */
 typedef struct {

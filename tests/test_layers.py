@@ -1,13 +1,14 @@
-"""A folder includes headers only from itself and from the folders below it."""
+"""A folder includes headers only from itself and from the folders below it, and no folders include each other."""
 
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 from harness import ROOT
 
-LAYERS = ["include", "base", "kernels", "scheduler", "dist", "model", "calib", "launch"]
+LAYERS = ["include", "base", "kernels", "scheduler", "dist", "model", "runtime", "calib", "launch"]
 SUFFIXES = {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
@@ -21,8 +22,12 @@ def headers_of(source: Path, root: Path) -> list[Path]:
     return headers
 
 
+def sources_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*")) if path.suffix in SUFFIXES]
+
+
 def upward_includes(layer: str, root: Path) -> list[str]:
-    sources = [path for path in sorted((root / layer).rglob("*")) if path.suffix in SUFFIXES]
+    sources = sources_in(root / layer)
     assert sources, f"{layer}/ holds no code"
     allowed = LAYERS[: LAYERS.index(layer) + 1]
     return [
@@ -36,6 +41,29 @@ def upward_includes(layer: str, root: Path) -> list[str]:
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_folder_includes_only_from_below(layer):
     assert upward_includes(layer, ROOT) == []
+
+
+def order_of_folders(root: Path) -> list[Path]:
+    """Every folder, nested ones too, after all that it includes. A cycle of any length raises CycleError."""
+    folders = TopologicalSorter()
+    for source in (source for layer in LAYERS for source in sources_in(root / layer)):
+        own = source.parent.relative_to(root)
+        folders.add(own, *{header.parent for header in headers_of(source, root)} - {own})
+    return list(folders.static_order())
+
+
+def test_no_folders_include_each_other():
+    order = order_of_folders(ROOT)
+    assert order.index(Path("model/checkpoint")) < order.index(Path("model/sparse")) < order.index(Path("model"))
+
+
+def test_a_cycle_through_nested_folders_is_found(tmp_path):
+    ring = ["model/a.h", "model/sparse/b.h", "model/checkpoint/c.h"]
+    for name, included in zip(ring, [*ring[1:], ring[0]], strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f'#include "{included}"\n')
+    with pytest.raises(CycleError):
+        order_of_folders(tmp_path.resolve())
 
 
 @pytest.mark.parametrize("command", ["run.c", "calibrate.c"])

@@ -10,7 +10,7 @@
 #include "launch/cli/bench_problem.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/options.h"
-#include "launch/devices.h"
+#include "runtime/devices.h"
 
 typedef struct {
     const char *device, *dtype, *kernel;

@@ -8,11 +8,11 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
-#include "launch/engine.h"
 #include "launch/plan/cluster.h"
 #include "launch/study/traffic.h"
-#include "model/hub.h"
+#include "model/checkpoint/hub.h"
 #include "model/rates.h"
+#include "runtime/engine.h"
 
 typedef struct {
     rf_engine *engine;

@@ -8,7 +8,7 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
-#include "launch/engine.h"
+#include "runtime/engine.h"
 
 /* As taskset takes them: 0-15,32-47. */
 static rf_item ranges(const cpu_set_t *set) {

@@ -1,4 +1,4 @@
-#include "launch/eval/eval.h"
+#include "calib/eval/eval.h"
 
 #include <errno.h>
 

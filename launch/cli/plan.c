@@ -6,9 +6,9 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/plan_batch.h"
-#include "model/attention/sparsity.h"
-#include "model/checkpoint.h"
-#include "model/hub.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/hub.h"
+#include "model/sparse/sparsity.h"
 
 enum { MOST_TOKENS = 32 << 20 };
 static const double STATED_LINK = 25, STEP_LATENCY = 20e-6; /* GB/s, seconds */

@@ -4,7 +4,7 @@
 
 #include "base/sizes.h"
 #include "launch/cli/console.h"
-#include "launch/prompt.h"
+#include "runtime/input/prompt.h"
 
 enum { GROUPINGS = RF_PER_RANK + 1 };
 

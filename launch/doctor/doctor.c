@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "base/sizes.h"
-#include "launch/engine.h"
+#include "runtime/engine.h"
 
 enum { EARLIER_BLOCKS = 3, QUERY_ROWS = 100 };
 

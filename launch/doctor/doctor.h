@@ -4,9 +4,9 @@
 
 #include "dist/network.h"
 #include "dist/placement.h"
-#include "launch/doctor/check.h"
 #include "launch/doctor/versions.h"
 #include "ringfill.h"
+#include "runtime/check/check.h"
 
 typedef struct {
     char device[128], uuid[48], kernel[16];
@@ -52,11 +52,5 @@ typedef struct {
 
 /* Pure. Faults come first. */
 void rf_diagnose(const rf_examination *examination, rf_findings *findings);
-
-/* Whether the launcher confines a rank while cores stand idle. If so it sets the message, which every job shows. */
-bool rf_is_confined(const rf_member *members, const rf_place *places, int rank);
-
-/* The same, for whether a cgroup or a container keeps a rank from its neighbour's GPU. */
-bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank);
 
 #endif

@@ -57,14 +57,6 @@ static bool idle_gpus(const rf_examination *job, int rank) {
                  host_of(job, rank), idle, idle > 1 ? "s" : "");
 }
 
-bool rf_is_confined(const rf_member *members, const rf_place *places, int rank) {
-    const rf_place *place = &places[rank];
-    if (place->idle_cores == 0) return false;
-    return found("mpirun confines rank %d on %s to %d core%s while %d stand%s idle. Pass --bind-to none to mpirun.",
-                 rank, members[rank].host, place->core_count, place->core_count > 1 ? "s" : "", place->idle_cores,
-                 place->idle_cores > 1 ? "" : "s");
-}
-
 static bool confined_rank(const rf_examination *job, int rank) {
     return rf_is_confined(job->members, job->places, rank);
 }
@@ -85,14 +77,6 @@ static bool far_gpu(const rf_examination *job, int rank) {
         "rank %d on %s runs on cores far from its GPU at %s. Give it near ones to choose from: pass --bind-to none to "
         "mpirun or --cpu-bind=none to srun, or ask for more cores.",
         rank, host_of(job, rank), job->places[rank].pci);
-}
-
-bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank) {
-    if (!places[rank].isolated) return false;
-    return found(
-        "rank %d on %s cannot open its neighbour's GPU, and NCCL fails between such ranks. Ask Slurm for "
-        "--gpus-per-node, not --gpus-per-task, and give a container all of the job's GPUs.",
-        rank, members[rank].host);
 }
 
 static bool hidden_peer(const rf_examination *job, int rank) {

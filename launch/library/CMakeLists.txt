@@ -14,7 +14,7 @@ list(TRANSFORM public PREPEND LINKER:--undefined=)
 
 add_library(ringfill_library SHARED ${CMAKE_CURRENT_BINARY_DIR}/library.c)
 target_link_libraries(ringfill_library INTERFACE MPI::MPI_C
-                      PRIVATE rf_engine rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
+                      PRIVATE rf_calib rf_runtime rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
 target_link_options(ringfill_library PRIVATE ${public} LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
 # Raise SOVERSION in a release that changes a struct of ringfill.h, so that older programs never load it.
 set_target_properties(ringfill_library PROPERTIES OUTPUT_NAME ringfill SOVERSION 1

@@ -1,2 +1,2 @@
-target_sources(rf_engine PRIVATE cluster.c plan.c)
-target_sources(rf_cli PRIVATE ../cli/bench_rates.c ../cli/plan.c ../cli/plan_batch.c)
+add_library(rf_plan STATIC cluster.c plan.c)
+target_link_libraries(rf_plan PUBLIC rf_runtime)

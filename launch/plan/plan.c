@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "base/sizes.h"
-#include "model/weights.h"
+#include "model/checkpoint/weights.h"
 
 static rf_status read_prompt(rf_plan *plan, rf_reader *reader, const rf_input *input, const rf_truncation *truncation) {
     /* A prompt past the model's limit still gets its prediction, unless that limit is to decide where it is cut. */

@@ -3,8 +3,8 @@
 #define RF_LAUNCH_PLAN_PLAN_H
 
 #include "launch/plan/cluster.h"
-#include "launch/prompt.h"
 #include "model/agenda.h"
+#include "runtime/input/prompt.h"
 
 typedef struct {
     /* Set by the caller. */

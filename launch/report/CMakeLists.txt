@@ -1,6 +1,3 @@
 add_library(rf_report STATIC caption.c chart.c eval_chart.c eval_figures.c gnuplot.c map_figure.c page.c scaling.c
                              scaling_figures.c traits.c)
-target_link_libraries(rf_report PUBLIC rf_eval PRIVATE PkgConfig::utf8proc PkgConfig::xxhash)
-
-target_sources(rf_cli PRIVATE ../cli/report.c)
-target_link_libraries(rf_cli PUBLIC rf_report)
+target_link_libraries(rf_report PUBLIC rf_eval rf_study PRIVATE PkgConfig::utf8proc PkgConfig::xxhash)

@@ -2,7 +2,7 @@
 #ifndef RF_LAUNCH_REPORT_EVAL_CHART_H
 #define RF_LAUNCH_REPORT_EVAL_CHART_H
 
-#include "launch/eval/table.h"
+#include "calib/eval/table.h"
 #include "launch/report/page.h"
 
 enum { RF_FOOTNOTES = 9 };

@@ -2,7 +2,7 @@
 #ifndef RF_LAUNCH_REPORT_FIGURES_H
 #define RF_LAUNCH_REPORT_FIGURES_H
 
-#include "launch/eval/map.h"
+#include "calib/eval/map.h"
 #include "launch/report/eval_chart.h"
 #include "launch/report/page.h"
 #include "launch/report/scaling.h"

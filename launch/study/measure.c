@@ -3,9 +3,9 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "launch/result.h"
 #include "launch/study/median.h"
 #include "launch/study/operations.h"
+#include "runtime/result.h"
 
 typedef struct {
     double seconds;              /* the slowest rank's */

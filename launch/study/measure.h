@@ -2,9 +2,9 @@
 #ifndef RF_LAUNCH_STUDY_MEASURE_H
 #define RF_LAUNCH_STUDY_MEASURE_H
 
-#include "launch/method.h"
 #include "launch/study/row.h"
-#include "launch/trace.h"
+#include "runtime/method.h"
+#include "runtime/trace.h"
 
 enum { RF_MOST_REPEATS = 100 };
 

@@ -3,7 +3,7 @@
 #define RF_LAUNCH_STUDY_OPERATIONS_H
 
 #include "launch/study/row.h"
-#include "model/config.h"
+#include "model/checkpoint/config.h"
 
 typedef struct {
     double linear;    /* projections, MLP and head */

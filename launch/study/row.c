@@ -6,8 +6,6 @@
 
 const char *const rf_scaling_names[] = {"strong", "weak-tokens", "weak-work", NULL};
 
-const char *const rf_weights_names[] = {"checkpoint", "synthetic", NULL};
-const char *const rf_hardware_names[] = {"real", "emulated", NULL};
 static const char *const statuses[] = {"ok", "too-long", "no-memory", NULL};
 static const char *const checks[] = {"pass", "fail", "reference", NULL};
 
@@ -97,9 +95,3 @@ const rf_table_format rf_study_format = {.command = "bench prefill",
                                          .row_bytes = sizeof(rf_row),
                                          .columns = columns,
                                          .check = check_row};
-
-const char *rf_caveat(const char *weights, const char *hardware) {
-    const bool synthetic = rf_same(weights, "synthetic");
-    if (!rf_same(hardware, "emulated")) return synthetic ? "synthetic weights" : "";
-    return synthetic ? "synthetic weights, emulated GPUs" : "emulated GPUs";
-}

@@ -2,9 +2,8 @@
 #ifndef RF_LAUNCH_STUDY_ROW_H
 #define RF_LAUNCH_STUDY_ROW_H
 
-#include <string.h>
-
 #include "base/table.h"
+#include "runtime/origin.h"
 
 /* An empty cell is "" or NaN. */
 typedef struct {
@@ -32,13 +31,6 @@ typedef enum { RF_STRONG, RF_WEAK_TOKENS, RF_WEAK_WORK } rf_scaling;
 /* By kind, then NULL. */
 extern const char *const rf_scaling_names[];
 
-/* What the cells `weights` and `hardware` may hold, then NULL. */
-extern const char *const rf_weights_names[], *const rf_hardware_names[];
-
-static inline bool rf_same(const char *a, const char *b) { return strcmp(a, b) == 0; }
 static inline bool rf_was_measured(const rf_row *row) { return rf_same(row->status, "ok"); }
-
-/* What a reader must know before trusting the figures of a row with these cells, or "". */
-const char *rf_caveat(const char *weights, const char *hardware);
 
 #endif

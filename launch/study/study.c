@@ -4,12 +4,12 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "launch/outputs.h"
-#include "launch/pass.h"
+#include "launch/doctor/versions.h"
 #include "launch/study/measure.h"
 #include "launch/study/operations.h"
-#include "launch/study/origin.h"
 #include "launch/study/subset.h"
+#include "runtime/outputs.h"
+#include "runtime/pass.h"
 
 enum { MOST_VALUES = 64 };
 
@@ -38,7 +38,8 @@ typedef struct {
     study_case *cases;
     int case_count, failed_checks;
     rf_prompt prompt; /* each case takes its start */
-    rf_origin origin;
+    rf_label started;
+    char libraries[512];
     rf_trace trace;
     rf_table *table;
     rf_guard guard;
@@ -191,9 +192,40 @@ static rf_status try_methods(study *s) {
     return RF_OK;
 }
 
+static void list_libraries(study *s) {
+    const rf_versions versions = rf_read_versions();
+    for (int i = 0; i < RF_LIBRARIES; i++) {
+        const size_t used = strlen(s->libraries);
+        if (versions.of[i][0] && !rf_same(rf_library_names[i], "ringfill"))
+            snprintf(s->libraries + used, sizeof s->libraries - used, "%s%s: %s", used ? " / " : "",
+                     rf_library_names[i], versions.of[i]);
+    }
+}
+
+/* With the cells that all of the study's rows share. */
+static rf_row new_row(const study *s) {
+    const rf_origin origin = rf_origin_of(s->engine);
+    rf_row row;
+    rf_row_clear(&rf_study_format, &row);
+    row.weights = origin.weights;
+    row.fingerprint = origin.fingerprint;
+    row.weights_hash = origin.weights_hash;
+    row.rope = origin.rope;
+    row.hardware = origin.hardware;
+    row.dtype = origin.dtype;
+    row.kernel = origin.kernel;
+    row.transport = origin.transport;
+    row.job_id = origin.job_id;
+    row.commit = origin.commit;
+    row.started = s->started.text;
+    row.ringfill = rf_version();
+    row.libraries = s->libraries;
+    return row;
+}
+
 static rf_row describe(const study *s, const study_case *c) {
     const char *input = input_name(&s->options->input);
-    rf_row row = rf_origin_row(s->engine, &s->origin);
+    rf_row row = new_row(s);
     row.model = s->options->model;
     row.input = input ? input : "seeded ids";
     row.scaling = rf_scaling_names[c->scaling];
@@ -299,7 +331,8 @@ static rf_status run_study(study *s) {
     if (earlier > 0) rf_engine_note(s->engine, "%s exists, so the new rows follow its %d.", out, earlier);
 
     if (out) RF_TRY(rf_engine_hash_weights(s->engine));
-    s->origin = rf_origin_now(s->engine);
+    s->started = rf_utc_now();
+    list_libraries(s);
     for (const study_case *c = s->cases; c < s->cases + s->case_count; c++) RF_TRY(run_case(s, c));
     RF_TRY(rf_trace_write(s->engine, &s->trace));
     if (s->failed_checks == 0) return RF_OK;

@@ -3,7 +3,7 @@
 #define RF_LAUNCH_STUDY_SUBSET_H
 
 #include "base/text.h"
-#include "launch/engine.h"
+#include "runtime/engine.h"
 
 typedef struct {
     rf_item name;

@@ -2,7 +2,7 @@
 #ifndef RF_LAUNCH_STUDY_TRAFFIC_H
 #define RF_LAUNCH_STUDY_TRAFFIC_H
 
-#include "launch/engine.h"
+#include "runtime/engine.h"
 
 typedef struct {
     int tokens, repeats;

@@ -3,7 +3,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "calib/texts.h"
+#include "model/sparse/texts.h"
 #include "tests/unit.h"
 
 enum { BOOK = 1 << 17 };

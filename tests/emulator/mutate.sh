@@ -76,8 +76,8 @@ mutate "barrier: the warps' counts of tiles" a6000 $at/visit.cuh '/counts are th
 mutate "barrier: a block's reduction" a6000 kernels/cuda/warp.cuh '/__syncthreads/d'
 mutate "copy wait: before the vote" a6000 $mma '/the next K, and any V/d'
 mutate "copy wait: a gated V, one group too few" h100 $mma '/if (tile.gated) {/{n;s/<1>/<2>/}'
-mutate "copy wait: a decoded tile's K" a6000 kernels/cuda/decode.cu "/the tile's K/d"
-mutate "copy wait: a decoded tile's V" a6000 kernels/cuda/decode.cu "/the tile's V/d"
+mutate "copy wait: a decoded tile's K" a6000 kernels/cuda/attention/decode.cu "/the tile's K/d"
+mutate "copy wait: a decoded tile's V" a6000 kernels/cuda/attention/decode.cu "/the tile's V/d"
 
 mutate "stream wait: for the rank's own K and V" nccl dist/ring.c '/await(.*own_ready/d'
 mutate "stream wait: for a panel to arrive" nccl dist/ring.c '/await(.*gather->ready/d'

@@ -85,7 +85,8 @@ static rf_status insist_on_hopper(void) {
     return open_hopper();
 }
 
-/* The trial makes some 23,000 wgmma. A fault may start at any of them, and must be found in the part that it starts in. */
+/* The self-test makes some 23,000 wgmma. A fault may start at any of them, and must be found in the part that it starts
+ * in. */
 static void a_wrong_hopper_kernel_gives_way_to_mma(void **unused) {
     (void)unused;
     static const char *const finds[][2] = {

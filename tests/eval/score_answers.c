@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "calib/judge/score.h"
+#include "calib/eval/score.h"
 
 int main(void) {
     json_t *cases = json_loadf(stdin, 0, NULL);

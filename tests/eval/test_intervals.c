@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "calib/judge/interval.h"
+#include "calib/eval/interval.h"
 #include "tests/unit.h"
 
 #define assert_close(got, expected, bound) assert_true(fabs((got) - (expected)) <= (bound))

@@ -10,7 +10,7 @@ if(RINGFILL_FUZZ)
     add_executable(fuzz libfuzzer.c)
     target_link_libraries(fuzz PRIVATE rf_fuzz_targets -fsanitize=fuzzer,address,undefined)
     set_target_properties(fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
-    foreach(library rf_base rf_tokenizer rf_checkpoint rf_model rf_calib rf_engine rf_study rf_judge rf_eval rf_report
+    foreach(library rf_base rf_tokenizer rf_checkpoint rf_model rf_calib rf_runtime rf_study rf_sparse rf_input rf_eval rf_report
                     rf_fuzz_targets)
         target_compile_options(${library} PRIVATE -O1 -g1 -fsanitize=fuzzer-no-link,address,undefined
                                                   -fno-sanitize-recover=all)

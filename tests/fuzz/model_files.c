@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include "base/json.h"
-#include "calib/calibration.h"
-#include "model/generation.h"
+#include "model/checkpoint/generation.h"
+#include "model/checkpoint/parts.h"
 #include "model/kv_file.h"
-#include "model/parts.h"
+#include "model/sparse/calibration.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MOST_DATA = 1 << 20 };

@@ -1,7 +1,7 @@
 /* What a job is asked to do, and has done: attention specs, batch files, ids files and logs. */
 #include "base/log.h"
-#include "launch/prompt.h"
-#include "model/attention/sparsity.h"
+#include "model/sparse/sparsity.h"
+#include "runtime/input/prompt.h"
 #include "tests/fuzz/fuzz.h"
 
 /* The value of --attention, then perhaps that of --prune. A spec spelled out as in a report parses to itself. */

@@ -1,7 +1,7 @@
 /* The task files of `eval tasks`. */
 #include <math.h>
 
-#include "launch/eval/task_file.h"
+#include "calib/eval/task_file.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_names(const char *path) {

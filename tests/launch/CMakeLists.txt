@@ -1,5 +1,5 @@
 rf_unit_test(test_api SOURCES test_api.c
-             LIBRARIES rf_engine rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
+             LIBRARIES rf_calib rf_runtime rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
 
 # Runs the jobs of test_failed_writes.py.
 add_executable(fail_write fail_write.c)

@@ -1,7 +1,7 @@
 /* show_config CONFIG.JSON [ROPE-SCALING]: prints what ringfill reads there, for test_configs.py. */
 #include <stdio.h>
 
-#include "model/config.h"
+#include "model/checkpoint/config.h"
 
 int main(int count, char **arguments) {
     json_t *object = NULL;

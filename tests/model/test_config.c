@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "model/config.h"
+#include "model/checkpoint/config.h"
 #include "tests/base/scratch.h"
 
 /* Reads a Llama config of 8,192 positions with these members added. A repeated key replaces the first. */

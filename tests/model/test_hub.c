@@ -1,5 +1,5 @@
-#include "model/checkpoint.h"
-#include "model/hub.h"
+#include "model/checkpoint/checkpoint.h"
+#include "model/checkpoint/hub.h"
 #include "tests/base/scratch.h"
 
 static void cache_model(const char *cache, const char *repository) {

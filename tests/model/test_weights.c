@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "model/parts.h"
-#include "model/weights.h"
+#include "model/checkpoint/parts.h"
+#include "model/checkpoint/weights.h"
 #include "tests/base/scratch.h"
 
 /* Loading needs no more of a device than memory, so these stand in for both kinds. */

@@ -1,6 +1,6 @@
-rf_unit_test(test_checks SOURCES test_checks.c LIBRARIES rf_engine)
+rf_unit_test(test_checks SOURCES test_checks.c LIBRARIES rf_runtime)
 rf_unit_test(test_findings SOURCES test_findings.c
-             LIBRARIES rf_engine rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
+             LIBRARIES rf_doctor rf_runtime rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
 
 # Preloaded by tests/launch/test_doctor.py.
 add_library(faulty MODULE faulty.c)

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "launch/doctor/check.h"
+#include "runtime/check/check.h"
 #include "tests/unit.h"
 
 typedef enum {

@@ -1,0 +1,248 @@
+#include <limits.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "base/text.h"
+#include "calib/fit.h"
+#include "calib/fitters.h"
+#include "calib/tune.h"
+#include "model/sparse/store.h"
+#include "runtime/outputs.h"
+#include "runtime/reply.h"
+#include "runtime/trace.h"
+
+_Static_assert(RF_COUNT(((rf_calibrate_result *)NULL)->keep) == RF_MAX_LEVELS, "a result holds every level");
+
+typedef struct {
+    rf_engine *engine;
+    rf_prompts samples;
+    rf_fit fit;
+    rf_fitters fitters;
+    int32_t sample; /* in hand, and so how many are done */
+    rf_probe probe;
+    rf_trace trace;
+    rf_guard guard;
+    rf_unfinished kept;
+    rf_path stem; /* of the names of what is kept */
+    bool saved;
+    double work, work_done, work_in_hand; /* for the progress bar */
+} calibration_job;
+
+/* Puts the levels in ascending order, each once. */
+static rf_status parse_levels(const char *list, int32_t *keep, int *levels) {
+    for (rf_item item; rf_next_item(&list, &item);) {
+        int64_t k = 0;
+        RF_TRY(rf_parse_count("--keep", item.text, 1, INT_MAX, &k));
+        int at = 0;
+        while (at < *levels && keep[at] < k) at++;
+        if (at < *levels && keep[at] == k) continue;
+        if (*levels == RF_MAX_LEVELS) return rf_refuse("--keep takes at most %d levels.", RF_MAX_LEVELS);
+        memmove(keep + at + 1, keep + at, (size_t)((*levels)++ - at) * sizeof *keep);
+        keep[at] = (int32_t)k;
+    }
+    return RF_OK;
+}
+
+static rf_status parse_loss(const char *text, double *share) {
+    char *end = NULL;
+    *share = strtod(text, &end) / 100;
+    if (*share > 0 && *share <= 1 && strcmp(end + strspn(end, " "), "%") == 0) return RF_OK;
+    return rf_refuse("--max-loss takes a percentage above 0 with its sign, such as 1%% or 0.5%%, not '%s'.", text);
+}
+
+static double work_of(const calibration_job *job, const rf_prompt *sample) {
+    const rf_work work = rf_layer_work(&job->engine->model->config);
+    return rf_block_seconds(&work, &job->engine->powers[0], (rf_block){.rows = (int)sample->count});
+}
+
+static rf_status take_scores(void *context, const rf_prefill *prefill, int layer) {
+    return rf_fit_layer(&((calibration_job *)context)->fit, prefill, layer);
+}
+
+static rf_status probe_layer(void *context, rf_prefill *prefill, int layer, const rf_attention *call) {
+    calibration_job *job = context;
+    (void)prefill;
+    RF_TRY(rf_probe_take(&job->probe, layer, call));
+    return rf_fitters_observe(&job->fitters, job->sample, &job->probe);
+}
+
+static void show_progress(void *context, int layers_done) {
+    const calibration_job *job = context;
+    const double part = (double)layers_done / job->engine->model->config.layers;
+    rf_report_progress(job->engine, "calibrate", (job->work_done + part * job->work_in_hand) / job->work);
+}
+
+static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
+    static const rf_sparsity dense;
+    rf_pass pass;
+    rf_label name;
+    snprintf(name.text, sizeof name.text, "sample %d", job->sample + 1);
+    rf_status status =
+        rf_pass_open(job->engine, sample, &dense, (rf_outputs){.tile_scores = true, .methods = ~0U}, &pass);
+    if (status == RF_OK) status = rf_agree(&job->engine->world, rf_probe_open(&pass.prefill, &job->probe));
+    job->work_in_hand = work_of(job, sample);
+    rf_fit_begin_sample(&job->fit, &job->engine->world);
+    if (status == RF_OK)
+        status = rf_pass_run(job->engine, &pass, &(rf_observer){take_scores, show_progress, job, probe_layer});
+    if (status == RF_OK) status = rf_fit_end_sample(&job->fit, &job->engine->world);
+    if (status == RF_OK) status = rf_trace_add(job->engine, &job->trace, &pass.prefill.ring.timeline, name.text);
+    rf_engine_conclude(job->engine, status);
+    job->work_done += job->work_in_hand;
+    rf_probe_close(&job->probe);
+    rf_pass_close(&pass);
+    return status;
+}
+
+static rf_status check_fit(const calibration_job *job) {
+    const char *tensor = rf_calibration_find_nan(&job->fit.result);
+    if (!tensor) return RF_OK;
+    return rf_fail("the fit of %s holds NaN. %s", tensor, rf_overflow_cure(job->engine->device->dtype));
+}
+
+/* Fits the samples that no earlier job has, and keeps the sums after each. */
+static rf_status fit_samples(calibration_job *job, int samples) {
+    rf_fit *fit = &job->fit;
+    rf_bytes sums[3 + RF_MOST_FITTERS] = {{&job->sample, sizeof job->sample},
+                                          {fit->sums, rf_fit_values(fit) * sizeof *fit->sums},
+                                          {fit->samples, (size_t)fit->result.blocks * sizeof *fit->samples}};
+    int parts = 3;
+    for (int i = 0; i < job->fitters.count; i++)
+        sums[parts++] = (rf_bytes){job->fitters.states[i], job->fitters.bytes[i]};
+
+    RF_TRY(rf_sums_recall(&job->kept, sums, parts));
+    if (job->sample > 0)
+        rf_engine_note(job->engine, "%s holds %d of the %d samples.", job->kept.sums.text, job->sample, samples);
+    for (int i = 0; i < job->sample; i++) job->work_done += work_of(job, &job->samples.at[i]);
+    while (job->sample < samples) {
+        RF_TRY(fit_sample(job, &job->samples.at[job->sample]));
+        job->sample++;
+        RF_TRY(rf_sums_record(&job->kept, sums, parts));
+    }
+
+    rf_fit_finish(fit);
+    fit->result.samples = samples;
+    RF_TRY(rf_agree(&job->engine->world, rf_fitters_finish(&job->fitters, &fit->result.tables)));
+    return rf_agree(&job->engine->world, check_fit(job));
+}
+
+static rf_status read_samples(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {
+    RF_TRY(rf_engine_read_prompts(job->engine, options->samples, options->sample_count, &options->truncation,
+                                  (rf_prelude){0}, &job->samples));
+    if (job->samples.count < 1)
+        return rf_refuse("give at least one sample: --prompt, --prompt-file, --ids-file or --batch.");
+    if (options->max_loss) RF_TRY(rf_hold_out(&job->samples, &result->held_out));
+    result->samples = job->samples.count - result->held_out;
+    for (const rf_prompt *sample = job->samples.at; sample < job->samples.at + result->samples; sample++) {
+        result->length = (int)rf_max(result->length, sample->count);
+        job->work += work_of(job, sample);
+    }
+    return RF_OK;
+}
+
+/* All that decides the work. The ranks do not, and neither does the loss that is allowed: it only chooses among trials.
+ */
+static rf_label digest_of(const calibration_job *job, const rf_calibrate_result *result) {
+    const rf_provenance model = rf_checkpoint_provenance(job->engine->model);
+    char settings[256];
+    snprintf(settings, sizeof settings, "%s %s %s %s %d", rf_version(), model.fingerprint, model.weights_hash,
+             rf_dtype_name(job->engine->device->dtype), result->held_out);
+    uint64_t hash = XXH3_64bits_withSeed(result->keep, sizeof result->keep, XXH3_64bits(settings, strlen(settings)));
+    for (const rf_prompt *sample = job->samples.at; sample < job->samples.at + job->samples.count; sample++)
+        hash = XXH3_64bits_withSeed(sample->ids, (size_t)sample->count * sizeof *sample->ids, hash);
+    return rf_hex(hash);
+}
+
+/* On rank 0. */
+static rf_status guard_files(calibration_job *job, const rf_calibrate_options *options) {
+    RF_TRY(rf_guard_job(&job->guard, job->engine, options->samples, options->sample_count));
+    RF_TRY(rf_guard_output(&job->guard, "--out", options->out));
+    return rf_guard_output(&job->guard, "--trace-out", options->trace_out);
+}
+
+/* On rank 0. The work is kept in the folder where the calibration will be. */
+static rf_status open_kept_work(calibration_job *job, const char *out, const rf_calibrate_result *result) {
+    rf_path target, folder;
+    if (out) {
+        RF_TRY(rf_follow_links(out, &target));
+        rf_split_path(target.text, &folder);
+    } else {
+        RF_TRY(rf_store_folder(&folder));
+        RF_TRY(rf_make_folders(folder.text));
+    }
+    RF_TRY(rf_path_format(&job->stem, "%s/unfinished-%s", folder.text, digest_of(job, result).text));
+    return rf_unfinished_open(&job->kept, job->stem.text, &job->guard);
+}
+
+/* On rank 0, before needles are planted in them. */
+static rf_status sketch_texts(calibration_job *job) {
+    for (const rf_prompt *sample = job->samples.at; sample < job->samples.at + job->samples.count; sample++)
+        RF_TRY(rf_sketch_add(&job->fit.result.texts, sample->ids, sample->count));
+    return RF_OK;
+}
+
+/* On rank 0. */
+static rf_status save(calibration_job *job, const char *out, rf_calibrate_result *result) {
+    const rf_checkpoint *model = job->engine->model;
+    rf_path path, other;
+    if (out) {
+        RF_TRY(rf_path_format(&path, "%s", out));
+        RF_TRY(rf_store_replace(model, &job->fit.result, out, &other));
+        if (other.text[0]) rf_engine_note(job->engine, "the calibration that was %s is now %s.", out, other.text);
+    } else {
+        RF_TRY(rf_path_format(&other, "%s.new", job->stem.text));
+        RF_TRY(rf_store_add(model, &job->fit.result, other.text, &path));
+    }
+    snprintf(result->path, sizeof result->path, "%s", path.text);
+    snprintf(result->hash, sizeof result->hash, "%.16s", rf_hex(rf_calibration_hash(&job->fit.result)).text);
+    return RF_OK;
+}
+
+static rf_status calibrate(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {
+    rf_engine *engine = job->engine;
+    rf_world *world = &engine->world;
+    const bool writes = world->rank == 0;
+    RF_TRY(rf_agree_on(world, "--keep", options->keep));
+    RF_TRY(rf_agree_on(world, "--out", options->out));
+    RF_TRY(rf_agree_on(world, "--max-loss", options->max_loss));
+    double max_loss = 0;
+    if (options->max_loss) RF_TRY(parse_loss(options->max_loss, &max_loss));
+    RF_TRY(parse_levels(options->keep, result->keep, &result->level_count));
+    RF_TRY(read_samples(job, options, result));
+    if (!options->keep) result->level_count = rf_default_levels(result->length, result->keep);
+    RF_TRY(rf_agree(world, writes ? guard_files(job, options) : RF_OK));
+    RF_TRY(rf_engine_hash_weights(engine));
+    RF_TRY(rf_agree(world, writes ? open_kept_work(job, options->out, result) : RF_OK));
+    RF_TRY(rf_trace_open(engine, options->trace_out, &job->trace));
+    RF_TRY(rf_agree(world, rf_fit_open(&engine->model->config, result->keep, result->level_count, result->length,
+                                       engine->threads, &job->fit)));
+    if (result->keep[0] >= (job->fit.result.blocks - 1) * RF_TILES_PER_BLOCK)
+        rf_engine_note(engine, "warning: samples of %s tokens are too short for any level to drop a tile.",
+                       rf_grouped(result->length).text);
+
+    const double start = rf_now();
+    RF_TRY(rf_agree(world, rf_fitters_open(&engine->model->config, result->samples, &job->fitters)));
+    RF_TRY(rf_agree(world, writes ? sketch_texts(job) : RF_OK));
+    RF_TRY(fit_samples(job, result->samples));
+    if (options->max_loss) RF_TRY(rf_tune(&job->kept, &job->samples, max_loss, &job->fit.result, result));
+    result->seconds = rf_now() - start;
+
+    RF_TRY(rf_agree(world, writes ? save(job, options->out, result) : RF_OK));
+    job->saved = true;
+    RF_TRY(rf_trace_write(engine, &job->trace));
+    return rf_broadcast(world, 0, result, sizeof *result);
+}
+
+rf_status rf_calibrate(rf_engine *engine, const rf_calibrate_options *options, rf_calibrate_result *result) {
+    calibration_job job = {.engine = engine, .kept.engine = engine};
+    *result = (rf_calibrate_result){0};
+    const rf_status status = rf_engine_conclude(engine, calibrate(&job, options, result));
+    rf_unfinished_close(&job.kept, job.saved);
+    rf_guard_close(&job.guard);
+    rf_prompts_free(&job.samples);
+    rf_fit_free(&job.fit);
+    rf_fitters_close(&job.fitters);
+    rf_trace_close(&job.trace);
+    return status;
+}

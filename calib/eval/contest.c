@@ -1,0 +1,284 @@
+#include "calib/eval/contest.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "model/prune.h"
+
+enum { WARM_UP_TOKENS = 512 };
+
+static rf_status agree_on_options(rf_world *world, const rf_eval_options *o) {
+    const char *const settings[][2] = {{"--prune", o->prune}, {"--calibration", o->calibration},
+                                       {"--map", o->map},     {"--prompts-out", o->prompts_out},
+                                       {"--csv", o->csv},     {"--map-out", o->map_out}};
+    for (size_t i = 0; i < RF_COUNT(settings); i++) RF_TRY(rf_agree_on(world, settings[i][0], settings[i][1]));
+    RF_TRY(rf_agree_on(world, "--resume", o->resume ? "on" : NULL));
+    RF_TRY(rf_agree_on(world, "--repeats", rf_grouped(o->repeats).text));
+    RF_TRY(rf_agree_on(world, "the number of --attention flags", rf_grouped(o->attention_count).text));
+    for (int i = 0; i < o->attention_count; i++) RF_TRY(rf_agree_on(world, "--attention", o->attentions[i]));
+    return RF_OK;
+}
+
+static rf_status add_method(rf_contest *c, const char *attention) {
+    const char *prune = c->options->prune;
+    const bool dense = rf_same(attention, "dense");
+    if (dense && !prune) return RF_OK;
+    rf_sparsity_name *spec = &c->specs[c->methods];
+    const int length = snprintf(spec->text, sizeof spec->text, "%s%s%s", dense ? "" : attention,
+                                prune && !dense ? "+" : "", prune ? prune : "");
+    if (length >= (int)sizeof spec->text) return rf_refuse("--attention is too long: '%.40s...'.", attention);
+    for (int other = 1; other < c->methods; other++)
+        if (rf_same(c->specs[other].text, spec->text)) return rf_refuse("--attention %s is given twice.", attention);
+    rf_sparsity sparsity;
+    RF_TRY(rf_sparsity_parse(dense ? NULL : attention, &sparsity));
+    RF_TRY(rf_sparsity_prune(prune, &sparsity));
+    if (sparsity.mix.of[RF_PRUNER].method && rf_same(c->test, "perplexity"))
+        return rf_refuse("%s drops tokens, so it has no perplexity. Judge it with `eval needle` or `eval tasks`.",
+                         spec->text);
+    c->calibrated[c->methods++] = rf_sparsity_calibrated(&sparsity);
+    return RF_OK;
+}
+
+static rf_status read_map_place(rf_contest *c) {
+    const rf_config *config = &c->engine->model->config;
+    const char *list = c->options->map;
+    if (!list != !c->options->map_out) return rf_refuse("--map LAYER,HEAD and --map-out FILE need each other.");
+    if (!list) return RF_OK;
+    rf_item items[2];
+    int64_t layer = 0, head = 0;
+    if (!rf_next_item(&list, &items[0]) || !rf_next_item(&list, &items[1]) || list)
+        return rf_refuse("--map takes a layer and a query head, as in 12,3, not '%s'.", c->options->map);
+    RF_TRY(rf_parse_count("--map's layer", items[0].text, 0, config->layers - 1, &layer));
+    RF_TRY(rf_parse_count("--map's head", items[1].text, 0, config->heads - 1, &head));
+    c->map_layer = (int)layer;
+    c->map_head = (int)head;
+    return RF_OK;
+}
+
+static rf_status guard_files(rf_contest *c) {
+    const rf_eval_options *o = c->options;
+    rf_guard *guard = &c->guard;
+    RF_TRY(rf_guard_job(guard, c->engine, o->inputs, o->input_count));
+    RF_TRY(rf_guard_input(guard, "--calibration", o->calibration));
+    RF_TRY(rf_guard_input(guard, "--templates", o->templates));
+    RF_TRY(rf_guard_input(guard, "--answer-lengths", o->answer_lengths));
+    for (int i = 0; i < o->file_count; i++) RF_TRY(rf_guard_input(guard, "--tasks", o->files[i]));
+
+    RF_TRY(rf_guard_output(guard, "--map-out", o->map_out));
+    RF_TRY(rf_guard_output(guard, "--prompts-out", o->prompts_out));
+    RF_TRY(rf_guard_log(guard, "--csv", o->csv));
+    return o->csv ? rf_table_check_file(&rf_eval_format, o->csv, &(int){0}) : RF_OK;
+}
+
+rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_eval_result *result,
+                          rf_contest *c) {
+    rf_world *world = &engine->world;
+    *result = (rf_eval_result){.rows.format = &rf_eval_format};
+    *c = (rf_contest){.engine = engine,
+                      .options = options,
+                      .test = test,
+                      .callbacks = engine->callbacks,
+                      .started = rf_utc_now(),
+                      .methods = 1,
+                      .specs = {{"dense"}},
+                      .result = result};
+    RF_TRY(agree_on_options(world, options));
+    if (options->attention_count == 0) RF_TRY(add_method(c, "dense"));
+    for (int i = 0; i < options->attention_count; i++) RF_TRY(add_method(c, options->attentions[i]));
+    if (options->calibration && !memchr(c->calibrated, true, sizeof c->calibrated))
+        rf_engine_note(engine, "none of the methods uses --calibration.");
+    RF_TRY(read_map_place(c));
+    return rf_agree(world, world->rank == 0 ? guard_files(c) : RF_OK);
+}
+
+/* On all ranks alike. */
+static rf_status check_memory(const rf_contest *c, rf_prompt_info size, rf_outputs outputs) {
+    rf_power *powers = NULL;
+    RF_TRY(RF_NEW(powers, c->engine->seats));
+    rf_pass pass = {.lone = {.tokens = size.tokens, .generate = size.generate}};
+    rf_agenda agenda = rf_engine_agenda(c->engine, outputs, powers);
+    agenda.sequences = &pass.lone;
+    const rf_status status =
+        rf_task_schedule(&agenda, &(rf_task){.seats = c->engine->seats, .count = 1}, &pass.pack, &pass.schedule);
+    rf_pass_close(&pass);
+    free(powers);
+    return status;
+}
+
+/* Gives a setup to the prompts that take it, and checks it at the longest of them. */
+static rf_status take_setup(rf_contest *c, int method, const rf_method_setups *setups, int place, rf_outputs outputs) {
+    const rf_method_setup *setup = &setups->at[place];
+    const rf_attempt attempt = {.used = setup->name,
+                                .calibration = setup->hash,
+                                .calibration_file = (int)c->calibration_files.count,
+                                .prunes = setup->sparsity.mix.of[RF_PRUNER].method != 0};
+    rf_prompt_info longest = {0};
+    for (int prompt = 0; prompt < c->prompts; prompt++) {
+        if (setups->of_prompt[prompt] != place) continue;
+        *rf_attempt_of(c, prompt, method) = attempt;
+        if (c->info[prompt].tokens > longest.tokens) longest = c->info[prompt];
+    }
+
+    if (c->calibrated[method]) RF_TRY(RF_PUSH(&c->calibration_files, setup->calibration));
+    if (c->calibrated[method] && c->engine->world.rank == 0)
+        RF_TRY(rf_guard_input(&c->guard, "the calibration", setup->calibration.text));
+    outputs.methods = rf_sparsity_methods(&setup->sparsity);
+    RF_TRY(rf_pruning_check(&setup->sparsity, &c->engine->model->config, outputs));
+    return check_memory(c, longest, outputs);
+}
+
+/* tokens: [prompts]. begun_with: as rf_method_options has it. */
+static rf_status set_up(rf_contest *c, int method, const int *tokens, json_t *begun_with, rf_outputs outputs) {
+    const rf_method_options options = {.attention = c->specs[method].text,
+                                       .calibration = c->calibrated[method] ? c->options->calibration : NULL,
+                                       .begun_with = begun_with};
+    rf_method_setups setups;
+    rf_status status = rf_setups_open(c->engine, &options, tokens, c->prompts, &setups);
+    for (int place = 0; place < setups.count && status == RF_OK; place++)
+        status = rf_agree(&c->engine->world, take_setup(c, method, &setups, place, outputs));
+    rf_setups_close(c->engine, &setups);
+    return status;
+}
+
+static json_t *chosen_calibrations(const rf_contest *c, int method) {
+    json_t *hashes = json_object();
+    for (int prompt = 0; prompt < c->prompts && c->calibrated[method]; prompt++)
+        json_object_set_new(hashes, rf_attempt_of(c, prompt, method)->calibration.text, json_true());
+    return hashes;
+}
+
+/* Whether the cache has a newer calibration in place of one that the method began with. */
+static bool was_calibrated_again(const rf_contest *c, int method) {
+    json_t *chosen = chosen_calibrations(c, method);
+    const size_t count = json_object_size(chosen);
+    json_object_update(chosen, c->calibrations[method]);
+    const bool again = json_object_size(chosen) > count;
+    json_decref(chosen);
+    return again && !c->options->calibration;
+}
+
+static rf_status check_method(rf_contest *c, int method, const int *tokens, rf_outputs outputs) {
+    RF_TRY(set_up(c, method, tokens, NULL, outputs));
+    bool again = was_calibrated_again(c, method);
+    RF_TRY(rf_broadcast(&c->engine->world, 0, &again, sizeof again));
+    if (again) RF_TRY(set_up(c, method, tokens, c->calibrations[method], outputs));
+    json_decref(c->calibrations[method]);
+    c->calibrations[method] = chosen_calibrations(c, method);
+    return RF_OK;
+}
+
+static rf_status check_methods(rf_contest *c, int *tokens, rf_outputs outputs) {
+    for (int prompt = 0; prompt < c->prompts; prompt++) {
+        tokens[prompt] = c->info[prompt].tokens;
+        if (tokens[prompt] > tokens[c->longest]) c->longest = prompt;
+    }
+    for (int method = 0; method < c->methods; method++) RF_TRY(check_method(c, method, tokens, outputs));
+    return RF_OK;
+}
+
+rf_status rf_contest_check(rf_contest *c, rf_outputs outputs) {
+    rf_world *world = &c->engine->world;
+    RF_TRY(rf_engine_hash_weights(c->engine));
+    RF_TRY(rf_broadcast(world, 0, &c->prompts, sizeof c->prompts));
+    RF_TRY(rf_agree(world, c->info ? RF_OK : RF_NEW(c->info, c->prompts)));
+    RF_TRY(rf_broadcast(world, 0, c->info, (size_t)c->prompts * sizeof *c->info));
+    RF_TRY(rf_agree(world, RF_NEW(c->attempts, (int64_t)c->prompts * c->methods)));
+    int *tokens = NULL;
+    rf_status status = rf_agree(world, RF_NEW(tokens, c->prompts));
+    if (status == RF_OK && tokens) status = check_methods(c, tokens, outputs);
+    free(tokens);
+    return status;
+}
+
+rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **result) {
+    rf_engine *engine = c->engine;
+    rf_method_setup setup;
+    rf_pass pass = {0};
+    rf_status status =
+        rf_method_open(engine, c->specs[heat->method].text, rf_calibration_for(c, heat->like, heat->method),
+                       c->info[heat->like].tokens, &setup);
+    if (status == RF_OK) status = rf_pass_open(engine, heat->prompt, &setup.sparsity, heat->outputs, &pass);
+    if (status == RF_OK) status = rf_pass_run(engine, &pass, &heat->observer);
+    if (status == RF_OK && result) status = rf_collect_result(engine, &pass, &setup, result);
+    if (status == RF_OK && heat->after)
+        status = rf_agree(&engine->world, pass.seated ? heat->after(heat->observer.context, &pass.prefill) : RF_OK);
+    rf_engine_conclude(engine, status);
+    rf_pass_close(&pass);
+    rf_method_close(engine, &setup);
+    return status;
+}
+
+static void show_progress(const rf_contest *c) {
+    if (c->engine->world.rank == 0 && c->callbacks.progress)
+        c->callbacks.progress(c->test, c->tokens_run / c->tokens_to_run, c->callbacks.user);
+}
+
+/* A short prompt pages the weights in and loads every kernel. Each of the ring's seats gets a share of it. */
+rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
+    const size_t attempts = (size_t)c->prompts * (size_t)c->methods;
+    RF_TRY(rf_broadcast(&c->engine->world, 0, c->attempts, attempts * sizeof *c->attempts));
+    c->engine->callbacks = (rf_callbacks){.failure = c->callbacks.failure, .user = c->callbacks.user};
+    for (int prompt = 0; prompt < c->prompts; prompt++)
+        for (int method = 0; method < c->methods; method++)
+            c->tokens_to_run += rf_attempt_of(c, prompt, method)->done ? 0 : c->info[prompt].tokens;
+    if (c->tokens_to_run == 0) return RF_OK;
+
+    const int tokens = c->info[c->longest].tokens;
+    rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->seats)};
+    rf_status status = rf_agree(&c->engine->world, RF_NEW(prompt.ids, prompt.count));
+    for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
+        prompt.ids[i] = (int32_t)(rf_random_bits(0, (uint64_t)i) % (uint64_t)c->engine->model->config.vocabulary);
+    for (int method = 0; method < c->methods && status == RF_OK; method++)
+        status = rf_contest_prefill(c, &(rf_heat){&prompt, c->longest, method, .outputs = outputs}, NULL);
+    free(prompt.ids);
+    show_progress(c);
+    return status;
+}
+
+/* Notes whether the calibration was fitted on this text. */
+static rf_status check_calibration(const rf_contest *c, int prompt, int method, const int32_t *ids, const char *hash) {
+    rf_attempt *attempt = rf_attempt_of(c, prompt, method);
+    const char *path = rf_calibration_for(c, prompt, method);
+    if (!rf_same(hash, attempt->calibration.text)) return rf_fail("%s changed during the evaluation.", path);
+    rf_calibration calibration;
+    const rf_status status = rf_calibration_load(path, c->engine->model, &calibration);
+    attempt->seen =
+        status == RF_OK && rf_calibration_overlap(&calibration, ids, c->info[prompt].tokens) > RF_SEEN_SHARE;
+    rf_calibration_free(&calibration);
+    return status;
+}
+
+rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t *ids, const rf_result *result) {
+    rf_attempt *attempt = rf_attempt_of(c, prompt, method);
+    attempt->done = true;
+    attempt->score = NAN;
+    attempt->tiles_scored = (double)result->tiles_scored;
+    attempt->tiles_kept = (double)result->tiles_kept;
+    attempt->seconds = result->prefill_seconds;
+    attempt->select_seconds = result->select_seconds;
+    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->seats;
+    c->tokens_run += c->info[prompt].tokens;
+    show_progress(c);
+    return c->calibrated[method] ? check_calibration(c, prompt, method, ids, result->calibration_hash) : RF_OK;
+}
+
+rf_status rf_contest_close(rf_contest *c, rf_status status) {
+    rf_world *world = &c->engine->world;
+    rf_engine_conclude(c->engine, status);
+    c->engine->callbacks = c->callbacks;
+    if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_contest_save_rows(c) : RF_OK);
+    rf_guard_close(&c->guard);
+    for (int method = 0; method < c->methods; method++) json_decref(c->calibrations[method]);
+    free(c->calibration_files.at);
+    free(c->template_kwargs);
+    free(c->info);
+    free(c->attempts);
+    return rf_engine_conclude(c->engine, status);
+}
+
+void rf_eval_result_free(rf_eval_result *result) {
+    rf_table_free(&result->rows);
+    json_decref(result->answers);
+    rf_log_close(&result->log);
+}

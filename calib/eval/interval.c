@@ -1,0 +1,85 @@
+#include "calib/eval/interval.h"
+
+#include <math.h>
+
+static const double CONFIDENCE = 0.95, Z = 1.959963984540054;
+static const rf_estimate UNKNOWN = {NAN, NAN, NAN};
+
+/* The mass of Student's t within sqrt(freedom) * tan(angle) of zero. For whole degrees of freedom it is a finite sum.
+ */
+static double t_mass(double angle, int freedom) {
+    const int odd = freedom % 2;
+    const double cosine = cos(angle);
+    double sum = 0, term = odd ? cosine : 1;
+    for (int power = odd; power <= freedom - 2; power += 2) {
+        sum += term;
+        term *= cosine * cosine * (power + 1) / (power + 2);
+    }
+    return odd ? (angle + sin(angle) * sum) / M_PI_2 : sin(angle) * sum;
+}
+
+static double t_quantile(int freedom) {
+    double low = 0, high = M_PI_2;
+    for (int step = 0; step < 50; step++) {
+        const double middle = (low + high) / 2;
+        if (t_mass(middle, freedom) < CONFIDENCE)
+            low = middle;
+        else
+            high = middle;
+    }
+    return sqrt(freedom) * tan(low);
+}
+
+void rf_ratio_add(rf_ratio *ratio, double y, double x) {
+    ratio->count++;
+    ratio->y += y;
+    ratio->x += x;
+    ratio->yy += y * y;
+    ratio->xy += x * y;
+    ratio->xx += x * x;
+}
+
+void rf_ratio_merge(rf_ratio *ratio, const rf_ratio *more) {
+    ratio->count += more->count;
+    ratio->y += more->y;
+    ratio->x += more->x;
+    ratio->yy += more->yy;
+    ratio->xy += more->xy;
+    ratio->xx += more->xx;
+}
+
+rf_estimate rf_ratio_estimate(const rf_ratio *ratio) {
+    if (ratio->count == 0) return UNKNOWN;
+    const double value = ratio->y / ratio->x;
+    if (ratio->count == 1) return (rf_estimate){value, NAN, NAN};
+    const double residuals = fmax(ratio->yy - 2 * value * ratio->xy + value * value * ratio->xx, 0);
+    const double half = t_quantile(ratio->count - 1) * sqrt(residuals * ratio->count / (ratio->count - 1)) / ratio->x;
+    return (rf_estimate){value, value - half, value + half};
+}
+
+void rf_tally_add(rf_tally *tally, double score, double baseline, double weight) {
+    tally->weight += weight;
+    tally->weight_squares += weight * weight;
+    tally->score += weight * score;
+    tally->gain += weight * (score - baseline);
+    tally->gain_squares += weight * (score - baseline) * (score - baseline);
+}
+
+static double effective_count(const rf_tally *tally) { return tally->weight * tally->weight / tally->weight_squares; }
+
+rf_estimate rf_tally_score(const rf_tally *tally) {
+    if (tally->weight == 0) return UNKNOWN;
+    const double n = effective_count(tally), mean = tally->score / tally->weight;
+    const double centre = (n * mean + Z * Z / 2) / (n + Z * Z);
+    const double half = Z * sqrt(n * mean * (1 - mean) + Z * Z / 4) / (n + Z * Z);
+    return (rf_estimate){mean, fmax(centre - half, 0), fmin(centre + half, 1)};
+}
+
+/* Wald's interval after two more pairs: one tie, half a win and half a loss. */
+rf_estimate rf_tally_gain(const rf_tally *tally) {
+    if (tally->weight == 0) return UNKNOWN;
+    const double n = effective_count(tally), mean = tally->gain / tally->weight;
+    const double centre = n * mean / (n + 2), squares = (n * tally->gain_squares / tally->weight + 1) / (n + 2);
+    const double half = Z * sqrt((squares - centre * centre) / (n + 2));
+    return (rf_estimate){mean, fmax(centre - half, -1), fmin(centre + half, 1)};
+}

@@ -1,0 +1,34 @@
+/* Estimates with 95% confidence intervals, from running sums. Zeroed sums hold nothing. Pure. */
+#ifndef RF_CALIB_EVAL_INTERVAL_H
+#define RF_CALIB_EVAL_INTERVAL_H
+
+/* NaN stands for what the data cannot tell. */
+typedef struct {
+    double value, low, high;
+} rf_estimate;
+
+/* For sum(y) / sum(x) over independent pairs, such as a stretch's loss and its tokens, or two times of one prompt. */
+typedef struct {
+    int count;
+    double y, x, yy, xy, xx;
+} rf_ratio;
+
+void rf_ratio_add(rf_ratio *ratio, double y, double x);
+void rf_ratio_merge(rf_ratio *ratio, const rf_ratio *more);
+
+/* Student's t on the residuals y - ratio * x. One pair gives no interval. */
+rf_estimate rf_ratio_estimate(const rf_ratio *ratio);
+
+/* For the weighted mean of scores in [0, 1], each paired with a baseline's score on the same question. */
+typedef struct {
+    double weight, weight_squares, score, gain, gain_squares;
+} rf_tally;
+
+void rf_tally_add(rf_tally *tally, double score, double baseline, double weight);
+
+/* Neither interval shrinks to a point where all scores are alike. Both are exact in form for scores of 0 or 1, and
+ * cautious for others. Unequal weights enter through Kish's effective count. */
+rf_estimate rf_tally_score(const rf_tally *tally); /* Wilson's */
+rf_estimate rf_tally_gain(const rf_tally *tally);  /* over the baseline: Agresti and Min's, for matched pairs */
+
+#endif

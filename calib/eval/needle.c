@@ -1,0 +1,203 @@
+/* The questions are a grid of kinds, lengths, depths and samples, in that order. */
+#include "calib/eval/haystack.h"
+
+#include <math.h>
+#include <xxhash.h>
+
+#include "calib/eval/quiz.h"
+
+enum { MOST_VALUES = 128, MOST_QUESTIONS = 1 << 20, DEFAULT_SAMPLES = 2, DEFAULT_NEEDLES = 4 };
+
+typedef struct {
+    int count;
+    int at[MOST_VALUES];
+} axis;
+
+typedef struct {
+    rf_contest contest;
+    axis kinds, lengths, depths;
+    int samples, needles;
+    rf_prompt hay;
+    rf_haystack haystack;
+    rf_needle_prompt *asked; /* by question, once composed, without the ids */
+} job;
+
+/* names: the choices, or NULL for counts up to `most`. */
+static rf_status read_axis(const char *flag, const char *list, const char *const *names, int most, axis *values) {
+    for (rf_item item; rf_next_item(&list, &item);) {
+        int choice = 0;
+        int64_t count = 0;
+        RF_TRY(names ? rf_parse_choice(flag, item.text, names, &choice)
+                     : rf_parse_count(flag, item.text, 0, most, &count));
+        if (values->count == MOST_VALUES) return rf_refuse("%s takes at most %d values.", flag, MOST_VALUES);
+        values->at[values->count] = names ? choice : (int)count;
+        for (int i = 0; i < values->count; i++)
+            if (values->at[i] == values->at[values->count]) return rf_refuse("%s has %s twice.", flag, item.text);
+        values->count++;
+    }
+    return RF_OK;
+}
+
+static int per_length(const job *j) { return j->depths.count * j->samples; }
+static int length_of(const job *j, int question) { return j->lengths.at[question / per_length(j) % j->lengths.count]; }
+
+/* As in RULER, a length includes the answer. */
+static rf_needle_case case_of(const job *j, int question) {
+    const rf_eval_options *o = j->contest.options;
+    const rf_needle_kind kind = (rf_needle_kind)j->kinds.at[question / per_length(j) / j->lengths.count];
+    const int generate = o->generate ? o->generate : rf_needle_answer_tokens(kind, j->needles);
+    return (rf_needle_case){.kind = kind,
+                            .needles = j->needles,
+                            .tokens = length_of(j, question) - generate,
+                            .depth = j->depths.at[question / j->samples % j->depths.count],
+                            .sample = question % j->samples,
+                            .seed = (uint64_t)o->seed,
+                            .as_ruler = o->as_ruler};
+}
+
+static rf_status read_grid(job *j) {
+    rf_contest *c = &j->contest;
+    const rf_eval_options *o = c->options;
+    if (!o->lengths) return rf_refuse("give --length, as in --length 4K,8K.");
+    RF_TRY(
+        read_axis("--kind", o->kinds ? o->kinds : "single-key,multi-key,multi-value", rf_needle_names, 0, &j->kinds));
+    RF_TRY(read_axis("--length", o->lengths, NULL, c->engine->model->config.max_tokens, &j->lengths));
+    RF_TRY(read_axis("--depth", o->depths ? o->depths : "0,25,50,75,100", NULL, 100, &j->depths));
+    j->samples = o->samples ? o->samples : DEFAULT_SAMPLES;
+    j->needles = o->needles ? o->needles : DEFAULT_NEEDLES;
+    if (j->needles < 2 || j->needles > RF_MOST_NEEDLES)
+        return rf_refuse("--needles must be from 2 to %d, not %d.", RF_MOST_NEEDLES, j->needles);
+    const int64_t count = (int64_t)j->kinds.count * j->lengths.count * j->depths.count * j->samples;
+    if (count > MOST_QUESTIONS) return rf_refuse("the grid has %s prompts. Give fewer.", rf_grouped(count).text);
+    c->prompts = (int)count;
+    return RF_OK;
+}
+
+static rf_status read_haystack(job *j) {
+    const rf_eval_options *o = j->contest.options;
+    rf_reader *reader = &j->contest.engine->reader;
+    int longest = 1;
+    for (int i = 0; i < j->lengths.count; i++) longest = (int)rf_max(longest, j->lengths.at[i]);
+    if (o->input_count > 1) return rf_refuse("give only one haystack.");
+
+    rf_chars filler = {0};
+    rf_status status = o->input_count ? RF_OK : rf_needle_filler((uint64_t)o->seed, &filler);
+    rf_input input = o->input_count ? o->inputs[0] : (rf_input){.text = filler.at};
+    input.chat = o->chat;
+    input.chat_template_kwargs = j->contest.template_kwargs;
+    if (status == RF_OK) status = rf_read_prompt(reader, &input, &(rf_truncation){0}, &j->hay);
+    free(filler.at);
+    RF_TRY(status);
+
+    j->haystack = (rf_haystack){reader->tokenizer, o->chat, j->hay.ids + j->hay.lead, j->hay.document - j->hay.lead};
+    if (j->haystack.count <= 0) return rf_refuse("the haystack is empty. Without one, filler is made up.");
+    for (int64_t i = 0; i < j->haystack.count; i++)
+        if (j->haystack.ids[i] >= reader->config->vocabulary)
+            return rf_refuse("the haystack has the id %d, which this model lacks.", j->haystack.ids[i]);
+    if (o->input_count && j->haystack.count < longest)
+        rf_engine_note(j->contest.engine, "the haystack has %s tokens, so longer prompts repeat it.",
+                       rf_grouped(j->haystack.count).text);
+    return RF_OK;
+}
+
+static rf_status compose(void *context, int question, rf_prompt *prompt) {
+    job *j = context;
+    const rf_needle_case wanted = case_of(j, question);
+    if (wanted.tokens <= 0)
+        return rf_refuse("--length %d includes the %d tokens of the answer, so it must be longer.",
+                         length_of(j, question), length_of(j, question) - wanted.tokens);
+    rf_needle_prompt *asked = &j->asked[question];
+    const rf_status status = rf_needle_make(&j->haystack, wanted, asked);
+    prompt->ids = asked->ids.at;
+    prompt->count = (int64_t)asked->ids.count;
+    asked->ids = (rf_ids){0};
+    snprintf(prompt->id, sizeof prompt->id, "%s-%d-%d-%d", rf_needle_names[wanted.kind], length_of(j, question),
+             wanted.depth, wanted.sample);
+    return status == RF_BAD_INPUT ? rf_refuse("--length %d: %s", length_of(j, question), rf_last_error()) : status;
+}
+
+/* The digest leaves out the head of a chat's template, which may hold today's date. */
+static rf_status measure(job *j, int question) {
+    rf_prompt prompt = {0};
+    const rf_status status = compose(j, question, &prompt);
+    if (status == RF_OK) {
+        const int generate = length_of(j, question) - (int)prompt.count;
+        const size_t bytes = (size_t)(prompt.count - j->hay.lead) * sizeof *prompt.ids;
+        const uint64_t digest = XXH64(prompt.ids + j->hay.lead, bytes, (uint64_t)generate);
+        j->contest.info[question] = (rf_prompt_info){(int)prompt.count, generate, digest};
+    }
+    free(prompt.ids);
+    return status;
+}
+
+static rf_status prepare(void *context) {
+    job *j = context;
+    rf_contest *c = &j->contest;
+    RF_TRY(read_grid(j));
+    RF_TRY(read_haystack(j));
+    RF_TRY(RF_NEW(c->info, c->prompts));
+    RF_TRY(RF_NEW(j->asked, c->prompts));
+    for (int question = 0; question < c->prompts; question++) RF_TRY(measure(j, question));
+    c->result->answers = json_array();
+    return RF_OK;
+}
+
+/* The answers stand in the order of the turns, whichever job gave them. */
+static rf_status list_answer(const rf_contest *c, int question, int method, json_t *line) {
+    json_t *answers = c->result->answers;
+    int turn = 0;
+    while (rf_method_at_turn(c, question, turn) != method) turn++;
+    const size_t place = (size_t)question * (size_t)c->methods + (size_t)turn;
+    for (size_t size = json_array_size(answers); size <= place; size++) json_array_append_new(answers, json_null());
+    return json_array_set_new(answers, place, line) == 0 ? RF_OK : rf_fail("out of host memory for the answers.");
+}
+
+static rf_status mark(void *context, int question, int method, const char *answer) {
+    const job *j = context;
+    const rf_contest *c = &j->contest;
+    const rf_needle_case cell = case_of(j, question);
+    const rf_needle_prompt *asked = &j->asked[question];
+    const double score = rf_needle_score(asked, answer);
+    rf_attempt_of(c, question, method)->score = score;
+
+    json_t *values = json_array();
+    for (int i = 0; i < asked->value_count; i++) json_array_append_new(values, json_string(asked->values[i]));
+    json_t *line = json_pack("{ss si si si ss so ss sf}", "task", rf_needle_names[cell.kind], "length",
+                             length_of(j, question), "depth", cell.depth, "sample", cell.sample, "attention",
+                             c->specs[method].text, "expected", values, "text", answer, "score", 100 * score);
+    return list_answer(c, question, method, line);
+}
+
+/* The rows of one kind and length, and then those of each of its depths. */
+static rf_status add_part(job *j, int first, double *weights) {
+    rf_contest *c = &j->contest;
+    const int end = first + per_length(j);
+    rf_part part = {rf_needle_names[case_of(j, first).kind], "match-all", length_of(j, first), NAN};
+    for (int i = 0; i < c->prompts; i++) weights[i] = i >= first && i < end;
+    RF_TRY(rf_contest_add_rows(c, part, weights));
+    for (int cell = first; cell < end; cell += j->samples) {
+        for (int i = first; i < end; i++) weights[i] = i >= cell && i < cell + j->samples;
+        part.depth = case_of(j, cell).depth;
+        RF_TRY(rf_contest_add_rows(c, part, weights));
+    }
+    return RF_OK;
+}
+
+static rf_status add_rows(void *context, double *weights) {
+    job *j = context;
+    rf_contest *c = &j->contest;
+    for (int first = 0; first < c->prompts; first += per_length(j)) RF_TRY(add_part(j, first, weights));
+    if (c->prompts == per_length(j)) return RF_OK;
+    for (int i = 0; i < c->prompts; i++) weights[i] = 1;
+    return rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "match-all", NAN, NAN}, weights);
+}
+
+rf_status rf_eval_needle(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
+    job j = {0};
+    rf_status status = rf_contest_open(engine, options, "needle", result, &j.contest);
+    if (status == RF_OK) status = rf_quiz_run(&j.contest, &(rf_quiz){prepare, NULL, compose, mark, add_rows, &j});
+    status = rf_contest_close(&j.contest, status);
+    free(j.hay.ids);
+    free(j.asked);
+    return status;
+}

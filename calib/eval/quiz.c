@@ -1,0 +1,195 @@
+#include "calib/eval/quiz.h"
+
+#include <xxhash.h>
+
+#include "base/sizes.h"
+#include "calib/eval/resume.h"
+#include "model/checkpoint/generation.h"
+#include "model/tokenizer/unicode.h"
+
+static rf_status put_prompt(const rf_contest *c, const rf_quiz *quiz, int question, FILE *stream) {
+    rf_prompt prompt = {0};
+    const rf_status status = quiz->compose(quiz->context, question, &prompt);
+    json_t *id = json_string(prompt.id);
+    fputs("{\"id\": ", stream);
+    json_dumpf(id, stream, JSON_ENCODE_ANY);
+    fprintf(stream, ", \"generate\": %d, \"ids\": [", c->info[question].generate);
+    for (int64_t i = 0; i < prompt.count; i++) fprintf(stream, "%s%d", i > 0 ? "," : "", prompt.ids[i]);
+    fputs("]}\n", stream);
+    json_decref(id);
+    free(prompt.ids);
+    return status;
+}
+
+static rf_status write_prompts(const rf_contest *c, const rf_quiz *quiz) {
+    rf_draft draft;
+    RF_TRY(rf_draft_open(&draft, c->options->prompts_out));
+    rf_status status = RF_OK;
+    for (int question = 0; question < c->prompts && status == RF_OK; question++)
+        status = put_prompt(c, quiz, question, draft.stream);
+    if (status != RF_OK) rf_draft_discard(&draft);
+    RF_TRY(status);
+    RF_TRY(rf_draft_commit(&draft));
+    rf_engine_note(c->engine, "wrote %s prompts to %s, and ran none.", rf_grouped(c->prompts).text,
+                   c->options->prompts_out);
+    return RF_OK;
+}
+
+static const char *const THINK = "<think>", *const END_THINK = "</think>";
+
+/* QwQ's template opens the thoughts itself. A special token does not count, since the answer would not show its end. */
+static rf_status ends_in_thought(const rf_tokenizer *tokenizer, const rf_prompt *prompt, bool *thinks) {
+    enum { LAST_TOKENS = 12 };
+    int32_t ids[LAST_TOKENS];
+    int64_t count = 0;
+    for (int64_t i = rf_max(prompt->count - LAST_TOKENS, 0); i < prompt->count; i++)
+        if (!rf_tokenizer_is_special(tokenizer, prompt->ids[i])) ids[count++] = prompt->ids[i];
+    char *text = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_tokenizer_decode(tokenizer, ids, count, &text, &bytes));
+    *thinks = rf_view_ends(rf_strip_end((rf_view){text, bytes}), rf_view_of(THINK));
+    free(text);
+    return RF_OK;
+}
+
+/* What a model thinks aloud is no part of its answer, so there is none until the thoughts end. Words that go on from
+ * an answer's prefix are no thoughts, whatever follows them. */
+static rf_status drop_thoughts(const rf_tokenizer *tokenizer, const rf_prompt *prompt, const char **text) {
+    bool thinks = rf_view_starts(rf_strip_start(rf_view_of(*text)), rf_view_of(THINK));
+    if (!thinks) RF_TRY(ends_in_thought(tokenizer, prompt, &thinks));
+    if (!thinks) return RF_OK;
+    const char *end = strstr(*text, END_THINK);
+    *text = end ? end + strlen(END_THINK) : "";
+    *text += strspn(*text, "\n");
+    return RF_OK;
+}
+
+static rf_status take_answer(rf_contest *c, const rf_quiz *quiz, int question, int method, const rf_prompt *prompt,
+                             const rf_result *result) {
+    const char *text = result->requests[0].text;
+    RF_TRY(drop_thoughts(c->engine->reader.tokenizer, prompt, &text));
+    RF_TRY(rf_contest_record(c, question, method, prompt->ids, result));
+    RF_TRY(quiz->mark(quiz->context, question, method, text));
+    return rf_contest_log(c, question, method, json_string(text));
+}
+
+static rf_status recall_answer(void *context, int question, int method, json_t *outcome) {
+    const rf_quiz *quiz = context;
+    if (!json_is_string(outcome)) return rf_refuse("it holds no answer.");
+    return quiz->mark(quiz->context, question, method, json_string_value(outcome));
+}
+
+/* Users' files hold these, so the recipe must never change. */
+static rf_label hash_of(const rf_generation *g) {
+    const double numbers[] = {g->repetition_penalty, g->no_repeat_ngram_size, g->min_length, g->min_new_tokens};
+    const rf_token_list *lists[] = {&g->eos_token_id, &g->suppress_tokens, &g->begin_suppress_tokens,
+                                    &g->bad_words_ids};
+    uint64_t hash = XXH64(numbers, sizeof numbers, 0);
+    for (size_t i = 0; i < RF_COUNT(lists); i++)
+        hash = XXH64(lists[i]->at, (size_t)lists[i]->count * sizeof(int32_t), hash);
+    return rf_hex(hash);
+}
+
+static rf_status recall(rf_contest *c, const rf_quiz *quiz) {
+    rf_generation generation;
+    RF_TRY(rf_generation_read(c->engine->model->folder.text, &generation));
+    c->generation = hash_of(&generation);
+    return quiz->recall ? quiz->recall(quiz->context) : rf_contest_open_log(c, recall_answer, (void *)quiz);
+}
+
+static rf_status answer(rf_contest *c, const rf_quiz *quiz, int question, int method, const rf_prompt *prompt) {
+    rf_world *world = &c->engine->world;
+    const rf_run_options run = {
+        .input = {.ids = prompt->ids, .id_count = prompt->count, .generate = c->info[question].generate},
+        .attention = c->specs[method].text,
+        .calibration = rf_calibration_for(c, question, method)};
+    rf_result *result = NULL;
+    RF_TRY(rf_run(c->engine, &run, &result));
+    const rf_status status = world->rank == 0 ? take_answer(c, quiz, question, method, prompt, result) : RF_OK;
+    rf_result_free(result);
+    return rf_agree(world, status);
+}
+
+static rf_status compose(const rf_contest *c, const rf_quiz *quiz, int question, rf_prompt *prompt) {
+    rf_world *world = &c->engine->world;
+    return rf_agree(world, world->rank == 0 ? quiz->compose(quiz->context, question, prompt) : RF_OK);
+}
+
+static rf_status ask(rf_contest *c, const rf_quiz *quiz, int question) {
+    rf_prompt prompt = {0};
+    rf_status status = RF_OK;
+    bool composed = false;
+    for (int turn = 0; turn < c->methods && status == RF_OK; turn++) {
+        const int method = rf_method_at_turn(c, question, turn);
+        if (rf_attempt_of(c, question, method)->done) continue;
+        if (!composed) status = compose(c, quiz, question, &prompt);
+        composed = true;
+        if (status == RF_OK) status = answer(c, quiz, question, method, &prompt);
+    }
+    free(prompt.ids);
+    return status;
+}
+
+static rf_status add_rows(const rf_contest *c, const rf_quiz *quiz) {
+    double *weights = NULL;
+    RF_TRY(RF_NEW(weights, c->prompts));
+    const rf_status status = quiz->add_rows(quiz->context, weights);
+    free(weights);
+    return status;
+}
+
+static rf_status map(rf_contest *c, const rf_quiz *quiz) {
+    rf_prompt prompt = {0};
+    rf_status status = compose(c, quiz, c->longest, &prompt);
+    if (status == RF_OK) status = rf_contest_map(c, &prompt);
+    free(prompt.ids);
+    return status;
+}
+
+/* Thoughts would use up an answer's few tokens. */
+static rf_status use_chat(rf_contest *c, json_t *kwargs) {
+    const rf_reader *reader = &c->engine->reader;
+    RF_TRY(rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs));
+    if (rf_tokenizer_chat_reads(reader->tokenizer, "enable_thinking") && !json_object_get(kwargs, "enable_thinking")) {
+        json_object_set_new(kwargs, "enable_thinking", json_false());
+        RF_TRY(rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs));
+        rf_engine_note(c->engine,
+                       "thinking is turned off. To have it, give --chat-template-kwargs "
+                       "'{\"enable_thinking\": true}' and a large --generate.");
+    }
+    if (json_object_size(kwargs) == 0) return RF_OK;
+    c->template_kwargs = json_dumps(kwargs, JSON_COMPACT | JSON_SORT_KEYS);
+    return c->template_kwargs ? RF_OK : rf_fail("out of host memory for the template's arguments.");
+}
+
+static rf_status open_tokenizer(rf_contest *c) {
+    const rf_eval_options *o = c->options;
+    rf_reader *reader = &c->engine->reader;
+    RF_TRY(rf_reader_find_tokenizer(reader));
+    if (!reader->tokenizer) return rf_refuse("this test is in words, and the model has no tokenizer.json.");
+    if (!o->chat) return o->template_kwargs ? rf_refuse("--chat-template-kwargs needs --chat.") : RF_OK;
+
+    json_t *kwargs = NULL;
+    RF_TRY(rf_parse_template_kwargs(o->template_kwargs ? o->template_kwargs : "{}", &kwargs));
+    const rf_status status = use_chat(c, kwargs);
+    json_decref(kwargs);
+    return status;
+}
+
+rf_status rf_quiz_run(rf_contest *c, const rf_quiz *quiz) {
+    rf_world *world = &c->engine->world;
+    const rf_eval_options *o = c->options;
+    const bool leads = world->rank == 0;
+    if (o->prompts_out && (o->csv || o->map || o->out))
+        return rf_refuse("--prompts-out runs nothing, so it cannot go with --csv, --map or --out.");
+    RF_TRY(rf_agree(world, leads ? open_tokenizer(c) : RF_OK));
+    RF_TRY(rf_agree(world, leads ? quiz->prepare(quiz->context) : RF_OK));
+    if (o->prompts_out) return rf_agree(world, leads ? write_prompts(c, quiz) : RF_OK);
+
+    RF_TRY(rf_contest_check(c, (rf_outputs){0}));
+    RF_TRY(rf_agree(world, leads ? recall(c, quiz) : RF_OK));
+    RF_TRY(rf_contest_warm_up(c, (rf_outputs){0}));
+    for (int question = 0; question < c->prompts; question++) RF_TRY(ask(c, quiz, question));
+    RF_TRY(rf_agree(world, leads ? add_rows(c, quiz) : RF_OK));
+    return o->map ? map(c, quiz) : RF_OK;
+}

@@ -1,0 +1,199 @@
+/* Summing a contest's attempts up into the rows of its table, and saving those. */
+#include <math.h>
+#include <stdarg.h>
+
+#include "calib/eval/contest.h"
+
+typedef struct {
+    int samples, longest;
+    double tokens, dense_tiles, tiles_scored, tiles_kept;
+    bool seen;
+    rf_tally scores;
+    double dense_score;
+
+    /* Over the prompts on which both were timed. */
+    rf_ratio seconds; /* dense attention's over the method's */
+    double select_seconds;
+    double least_seconds;            /* if the tiles that were dropped cost nothing */
+    double dense_linear, own_linear; /* the times of the work that both did alike */
+} sums;
+
+/* Only a pruner shortens the projections, the MLP and the head. */
+static void add_times(sums *s, const rf_attempt *dense, const rf_attempt *own) {
+    const bool alike = !own->prunes && !isnan(dense->linear_seconds + own->linear_seconds);
+    const double fixed = alike ? dense->linear_seconds : 0;
+    rf_ratio_add(&s->seconds, dense->seconds, own->seconds);
+    s->select_seconds += own->select_seconds;
+    s->least_seconds += fixed + (dense->seconds - fixed) * own->tiles_kept / dense->tiles_scored;
+    s->dense_linear += fixed;
+    s->own_linear += alike ? own->linear_seconds : 0;
+}
+
+static sums sum_up(const rf_contest *c, const double *weights, int method) {
+    sums s = {0};
+    for (int prompt = 0; prompt < c->prompts; prompt++) {
+        if (weights[prompt] <= 0) continue;
+        const rf_attempt *dense = rf_attempt_of(c, prompt, 0), *own = rf_attempt_of(c, prompt, method);
+        if (s.samples == 0 || c->info[prompt].tokens > c->info[s.longest].tokens) s.longest = prompt;
+        s.samples++;
+        s.tokens += c->info[prompt].tokens;
+        s.dense_tiles += dense->tiles_scored;
+        s.tiles_scored += own->tiles_scored;
+        s.tiles_kept += own->tiles_kept;
+        s.seen = s.seen || own->seen;
+        if (!isnan(dense->seconds + own->seconds)) add_times(&s, dense, own);
+        if (isnan(own->score)) continue;
+        rf_tally_add(&s.scores, own->score, dense->score, weights[prompt]);
+        s.dense_score += dense->score;
+    }
+    return s;
+}
+
+/* ---- A row's cells ---- */
+
+typedef struct {
+    char text[1024];
+    const char *separator;
+} phrases;
+
+__attribute__((format(printf, 2, 3))) static void add_phrase(phrases *list, const char *format, ...) {
+    char phrase[sizeof list->text];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(phrase, sizeof phrase, format, arguments);
+    va_end(arguments);
+    const size_t used = strlen(list->text);
+    snprintf(list->text + used, sizeof list->text - used, "%s%.400s", used > 0 ? list->separator : "", phrase);
+}
+
+/* Why a row's figures cannot be trusted. */
+static phrases doubts_of(const sums *s) {
+    phrases doubts = {.separator = "; "};
+    if (s->seen) add_phrase(&doubts, RF_CALIBRATED_ON_IT);
+    if (s->scores.weight > 0 && s->dense_score == 0) add_phrase(&doubts, RF_DENSE_SCORES_0);
+    if (s->seconds.x * RF_TILES_SLACK < s->least_seconds) add_phrase(&doubts, RF_TILES_DO_NOT_EXPLAIN);
+    if (s->dense_linear > RF_LOAD_SLACK * s->own_linear || s->own_linear > RF_LOAD_SLACK * s->dense_linear)
+        add_phrase(&doubts, RF_LOAD_CHANGED);
+    return doubts;
+}
+
+/* The flags that shape the prompts or the answers, and have no column. */
+static phrases settings_of(const rf_contest *c) {
+    const rf_eval_options *o = c->options;
+    const rf_input input = o->input_count > 0 ? o->inputs[0] : (rf_input){0};
+    const char *file = input.text_file ? input.text_file : input.ids_file;
+    const char *kwargs = c->template_kwargs ? c->template_kwargs : input.chat_template_kwargs;
+    phrases settings = {.separator = " "};
+    if (o->chat || input.chat) add_phrase(&settings, "chat");
+    if (kwargs) add_phrase(&settings, "chat-template-kwargs=%s", kwargs);
+    if (input.question) add_phrase(&settings, "question");
+    if (o->as_ruler) add_phrase(&settings, "as-ruler");
+    if (o->seed) add_phrase(&settings, "seed=%d", o->seed);
+    if (o->needles) add_phrase(&settings, "needles=%d", o->needles);
+    if (o->generate) add_phrase(&settings, "generate=%d", o->generate);
+    if (o->truncation.tokens) add_phrase(&settings, "truncate=%s", o->truncation.tokens);
+    if (o->truncation.side) add_phrase(&settings, "truncate-side=%s", o->truncation.side);
+    if (o->templates) add_phrase(&settings, "templates=%s", basename(o->templates));
+    if (o->lengths && o->input_count > 0) add_phrase(&settings, "haystack=%s", file ? basename(file) : "given");
+    return settings;
+}
+
+static void set_origin(const rf_contest *c, rf_eval_row *row) {
+    const rf_origin origin = rf_origin_of(c->engine);
+    row->test = c->test;
+    row->model = c->options->model;
+    row->weights = origin.weights;
+    row->fingerprint = origin.fingerprint;
+    row->weights_hash = origin.weights_hash;
+    row->rope = origin.rope;
+    row->hardware = origin.hardware;
+    row->device = c->engine->device->name;
+    row->ranks = c->engine->seats;
+    row->threads = c->engine->device->on_host ? (double)c->engine->threads : NAN;
+    row->layout = c->engine->seats > 1 ? rf_layout_names[c->engine->layout] : "";
+    row->dtype = origin.dtype;
+    row->kernel = origin.kernel;
+    row->started = c->started.text;
+    row->commit = origin.commit;
+}
+
+static rf_estimate in_percent(rf_estimate e) { return (rf_estimate){100 * e.value, 100 * e.low, 100 * e.high}; }
+
+/* On a logarithmic scale, so that it stays above zero. */
+static rf_estimate speedup(const rf_ratio *seconds) {
+    const rf_estimate e = rf_ratio_estimate(seconds);
+    const double factor = exp(e.high / e.value - 1);
+    return (rf_estimate){e.value, e.value / factor, e.value * factor};
+}
+
+static void set_figures(rf_eval_row *row, const sums *s, bool dense) {
+    const bool timed = s->seconds.count > 0;
+    row->samples = s->samples;
+    row->tokens = s->tokens;
+    row->score = in_percent(rf_tally_score(&s->scores));
+    row->change = in_percent(rf_tally_gain(&s->scores));
+    row->speedup = speedup(&s->seconds);
+    if (dense) row->change.low = row->change.high = row->speedup.low = row->speedup.high = NAN;
+    row->seconds = timed ? s->seconds.x / s->seconds.count : NAN;
+    row->select_seconds = timed ? s->select_seconds / s->seconds.count : NAN;
+    row->scored_share = s->tiles_scored / s->dense_tiles;
+    row->kept_share = s->tiles_kept / s->dense_tiles;
+}
+
+rf_status rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights) {
+    const phrases settings = settings_of(c);
+    for (int method = 0; method < c->methods; method++) {
+        const sums s = sum_up(c, weights, method);
+        const phrases doubts = doubts_of(&s);
+        const rf_attempt *longest = rf_attempt_of(c, s.longest, method);
+        rf_eval_row row;
+        rf_row_clear(&rf_eval_format, &row);
+        set_origin(c, &row);
+        set_figures(&row, &s, method == 0);
+        row.task = part.task;
+        row.metric = part.metric;
+        row.length = part.length;
+        row.depth = part.depth;
+        row.attention = c->specs[method].text;
+        row.attention_used = longest->used.text;
+        row.calibration = longest->calibration.text;
+        row.settings = settings.text;
+        row.unsound = doubts.text;
+        RF_TRY(rf_table_add(&c->result->rows, &row));
+    }
+    return RF_OK;
+}
+
+/* ---- Saving ---- */
+
+/* To the digits that a CSV file keeps. */
+static bool same_figure(double a, double b) { return (isnan(a) && isnan(b)) || fabs(a - b) <= 1e-5 * fabs(a); }
+
+static bool holds_row(const rf_table *table, const rf_eval_row *row) {
+    for (int i = 0; i < table->count; i++) {
+        const rf_eval_row *other = table->rows[i];
+        if (same_figure(row->seconds, other->seconds) && same_figure(row->score.value, other->score.value) &&
+            row->tokens == other->tokens && rf_same(row->task, other->task) && rf_same(row->metric, other->metric) &&
+            rf_same(row->attention, other->attention) && rf_same(row->fingerprint, other->fingerprint) &&
+            rf_same(row->weights_hash, other->weights_hash))
+            return true;
+    }
+    return false;
+}
+
+/* A job that only recalled its attempts may have been run to its end before. */
+static bool were_saved(const rf_contest *c) {
+    const rf_table *rows = &c->result->rows;
+    rf_table earlier = {.format = &rf_eval_format};
+    bool saved = c->tokens_run == 0 && rf_table_read(c->options->csv, NULL, &earlier, 1) == RF_OK;
+    for (int i = 0; i < rows->count && saved; i++) saved = holds_row(&earlier, rows->rows[i]);
+    rf_table_free(&earlier);
+    return saved;
+}
+
+rf_status rf_contest_save_rows(const rf_contest *c) {
+    if (!c->options->csv) return RF_OK;
+    if (!were_saved(c)) return rf_table_append(&c->result->rows, 0, c->options->csv);
+    rf_engine_note(c->engine, "%s has these rows already.", c->options->csv);
+    return RF_OK;
+}

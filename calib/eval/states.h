@@ -1,0 +1,23 @@
+/* Comparing the predictions of two prefills of one prompt at every token, without ever holding their logits. */
+#ifndef RF_CALIB_EVAL_STATES_H
+#define RF_CALIB_EVAL_STATES_H
+
+#include "model/prefill.h"
+
+/* What enters the output head for one rank's tokens, on the host. Zeroed, it holds no tokens. */
+typedef struct {
+    rf_tensor rows; /* [own rows, hidden], in the device's type */
+    rf_block *blocks;
+    int block_count;
+} rf_states;
+
+/* From a prefill of one sequence that has run with outputs.logprobs. Free them after a failure too. */
+rf_status rf_states_keep(const rf_prefill *prefill, rf_states *states);
+void rf_states_free(rf_states *states);
+
+/* Both must have one layout. out: [tokens], in which it sets this rank's positions as the device's `divergence` does.
+ * Not collective. */
+rf_status rf_states_compare(rf_device *device, const rf_weights *weights, const rf_states *states,
+                            const rf_states *reference, float (*out)[2]);
+
+#endif

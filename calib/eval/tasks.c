@@ -1,0 +1,123 @@
+/* The questions are those of the files, end to end. */
+#include <math.h>
+
+#include "base/sizes.h"
+#include "calib/eval/predictions.h"
+#include "calib/eval/quiz.h"
+#include "calib/eval/resume.h"
+
+typedef struct {
+    rf_contest contest;
+    rf_task_setting setting;
+    rf_task_file *files;
+    int file_count;
+    rf_predictions *predictions; /* [files, methods], with --out */
+} job;
+
+typedef struct {
+    int file, question;
+} place;
+
+static place place_of(const job *j, int prompt) {
+    place at = {0, prompt};
+    for (; at.question >= j->files[at.file].count; at.file++) at.question -= j->files[at.file].count;
+    return at;
+}
+
+static rf_status read_files(job *j) {
+    const rf_eval_options *o = j->contest.options;
+    RF_TRY(RF_NEW(j->files, o->file_count));
+    while (j->file_count < o->file_count) {
+        const int i = j->file_count++;
+        RF_TRY(rf_task_file_read(&j->setting, o->files[i], &j->files[i]));
+        j->contest.prompts += j->files[i].count;
+    }
+    return rf_task_tell_apart(j->files, j->file_count);
+}
+
+static rf_status list_predictions(job *j) {
+    rf_contest *c = &j->contest;
+    RF_TRY(RF_NEW(j->predictions, j->file_count * c->methods));
+    for (int first = 0, i = 0; i < j->file_count; first += j->files[i++].count) {
+        for (int method = 0; method < c->methods; method++) {
+            rf_predictions *p = &j->predictions[i * c->methods + method];
+            *p = (rf_predictions){.contest = c, .file = &j->files[i], .first = first, .method = method};
+            if (c->options->resume) RF_TRY(rf_predictions_find_calibrations(p));
+        }
+    }
+    return RF_OK;
+}
+
+static rf_status prepare(void *context) {
+    job *j = context;
+    rf_contest *c = &j->contest;
+    const rf_eval_options *o = c->options;
+    if (o->file_count == 0) return rf_refuse("give --tasks FILE, with a benchmark's questions or your own.");
+    RF_TRY(rf_task_setting_open(o, &c->engine->reader, c->template_kwargs, &j->setting));
+    RF_TRY(read_files(j));
+    RF_TRY(RF_NEW(c->info, c->prompts));
+    int prompt = 0, cut = 0;
+    for (const rf_task_file *file = j->files; file < j->files + j->file_count; file++) {
+        for (const rf_question *question = file->questions; question < file->questions + file->count; question++) {
+            c->info[prompt++] = (rf_prompt_info){question->tokens, question->generate, question->digest};
+            cut += question->cut;
+        }
+    }
+    if (cut > 0) rf_engine_note(c->engine, "the middle is cut from %d of the %d prompts.", cut, c->prompts);
+    return o->out ? list_predictions(j) : RF_OK;
+}
+
+static rf_status open_predictions(void *context) {
+    job *j = context;
+    const rf_contest *c = &j->contest;
+    for (int i = 0; i < j->file_count * c->methods; i++) RF_TRY(rf_predictions_open(&j->predictions[i]));
+    rf_contest_note_recalled(c, c->options->out, "answers");
+    return RF_OK;
+}
+
+static rf_status compose(void *context, int question, rf_prompt *prompt) {
+    const job *j = context;
+    const place at = place_of(j, question);
+    const rf_task_file *file = &j->files[at.file];
+    const rf_status status = rf_task_prompt(&j->setting, file, file->questions[at.question].fields, prompt);
+    snprintf(prompt->id, sizeof prompt->id, "%s-%d", file->name, at.question);
+    return status;
+}
+
+static rf_status mark(void *context, int question, int method, const char *answer) {
+    const job *j = context;
+    const rf_contest *c = &j->contest;
+    const place at = place_of(j, question);
+    RF_TRY(rf_task_score(&j->files[at.file], at.question, answer, &rf_attempt_of(c, question, method)->score));
+    if (!j->predictions) return RF_OK;
+    return rf_predictions_add(&j->predictions[at.file * c->methods + method], at.question, answer);
+}
+
+/* As in the benchmarks, each task counts alike in the mean. */
+static rf_status add_rows(void *context, double *weights) {
+    job *j = context;
+    rf_contest *c = &j->contest;
+    for (int i = 0; i < j->file_count; i++) {
+        const rf_task_file *file = &j->files[i];
+        for (int prompt = 0; prompt < c->prompts; prompt++) weights[prompt] = place_of(j, prompt).file == i;
+        RF_TRY(rf_contest_add_rows(c, (rf_part){file->name, rf_metric_names[file->rules.metric], NAN, NAN}, weights));
+    }
+    if (j->file_count == 1) return RF_OK;
+    for (int prompt = 0; prompt < c->prompts; prompt++)
+        weights[prompt] = 1.0 / j->files[place_of(j, prompt).file].count;
+    return rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "mean", NAN, NAN}, weights);
+}
+
+rf_status rf_eval_tasks(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
+    job j = {0};
+    const rf_quiz quiz = {prepare, options->out ? open_predictions : NULL, compose, mark, add_rows, &j};
+    rf_status status = rf_contest_open(engine, options, "tasks", result, &j.contest);
+    if (status == RF_OK) status = rf_quiz_run(&j.contest, &quiz);
+    status = rf_contest_close(&j.contest, status);
+    for (int i = 0; j.predictions && i < j.file_count * j.contest.methods; i++) rf_predictions_close(&j.predictions[i]);
+    free(j.predictions);
+    for (int i = 0; i < j.file_count; i++) rf_task_file_free(&j.files[i]);
+    free(j.files);
+    rf_task_setting_close(&j.setting);
+    return status;
+}

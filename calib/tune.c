@@ -1,0 +1,286 @@
+#include "calib/tune.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "calib/candidates.h"
+#include "calib/ladder.h"
+#include "calib/loss.h"
+#include "calib/probe.h"
+#include "runtime/result.h"
+
+enum { MOST_SURVEYED = 4, MOST_TRIALS = 6 };
+
+typedef struct {
+    rf_engine *engine;
+    rf_unfinished *kept;
+    rf_calibration *calibration;
+    const rf_prompt *surveyed, *judges;
+    int surveyed_count, judge_count;
+
+    int candidates;
+    rf_method_setup *setups; /* of each candidate, for all layers */
+    rf_probe probe;
+    rf_point *points; /* [layers, candidates] */
+    rf_rung *rungs;
+    float **dense; /* each judge's log-probabilities */
+    int passes_done;
+} search;
+
+static rf_status check_unseen(const rf_prompts *samples, int held_out) {
+    const rf_prompt *judges = samples->at + samples->count - held_out;
+    for (const rf_prompt *judge = judges; judge < judges + held_out; judge++)
+        for (const rf_prompt *fitted = samples->at; fitted < judges; fitted++)
+            if (fitted->count >= judge->count &&
+                memcmp(fitted->ids, judge->ids, (size_t)judge->count * sizeof *judge->ids) == 0)
+                return rf_refuse(
+                    "a sample that --max-loss holds out repeats another, so it cannot judge. Give each text once.");
+    return RF_OK;
+}
+
+rf_status rf_hold_out(rf_prompts *samples, int *held_out) {
+    rf_prompt *at = samples->at;
+    int longest = 0;
+    for (int i = 0; i < samples->count; i++) longest = at[i].count > at[longest].count ? i : longest;
+    *held_out = 0;
+    for (int i = samples->count - 1, eligible = 0; i >= 0; i--) {
+        if (i == longest || at[i].count < RF_SHORTEST_PLANTED || eligible++ % 4 != 0) continue;
+        const rf_prompt judge = at[i];
+        const int place = samples->count - ++*held_out;
+        memmove(at + i, at + i + 1, (size_t)(place - i) * sizeof *at);
+        at[place] = judge;
+    }
+    if (*held_out > 0) return check_unseen(samples, *held_out);
+    return rf_refuse("--max-loss holds some samples out, so it needs at least two of %d tokens or more.",
+                     RF_SHORTEST_PLANTED);
+}
+
+static void show_progress(void *context, int layers_done) {
+    const search *s = context;
+    const double passes = s->surveyed_count + (1 + MOST_TRIALS) * s->judge_count;
+    rf_report_progress(s->engine, "tune", (s->passes_done + (double)layers_done / s->calibration->layers) / passes);
+}
+
+static rf_item step_name(const char *kind, int rungs, int sample) {
+    rf_item name;
+    snprintf(name.text, sizeof name.text, "%s at rung %d on sample %d", kind, rungs, sample + 1);
+    return name;
+}
+
+/* ---- Each candidate's error and work in each layer ---- */
+
+static double overhead_of(const rf_mix *mix) {
+    const rf_choice *selector = &mix->of[RF_SELECTOR];
+    return rf_method_of(selector)->overhead ? rf_method_of(selector)->overhead(selector) : 0;
+}
+
+static rf_status try_candidates(void *context, rf_prefill *prefill, int layer, const rf_attention *whole) {
+    search *s = context;
+    RF_TRY(rf_probe_take(&s->probe, layer, whole));
+    rf_attention call = rf_probe_call(&s->probe);
+    for (int i = 1; i < s->candidates; i++) {
+        const rf_mix *mix = &s->setups[i].sparsity.mix;
+        const rf_choice *selector = &mix->of[RF_SELECTOR];
+        rf_outcome outcome;
+        if (!rf_same_choice(selector, &s->setups[i - 1].sparsity.mix.of[RF_SELECTOR]))
+            RF_TRY(rf_probe_select(&s->probe, mix, &call));
+        call.gate = rf_gate_of(prefill, mix, layer);
+        RF_TRY(rf_probe_try(&s->probe, call, &outcome));
+
+        rf_point *point = &s->points[layer * s->candidates + i];
+        point->error += outcome.error / s->surveyed_count;
+        point->work += (rf_attention_work(outcome.scored, outcome.kept) + overhead_of(mix)) / s->surveyed_count;
+    }
+    s->points[(ptrdiff_t)layer * s->candidates].work = 1;
+    return RF_OK;
+}
+
+static rf_status survey_sample(search *s, const rf_prompt *sample) {
+    rf_pass pass;
+    rf_status status = rf_pass_open(s->engine, sample, &s->setups[0].sparsity, (rf_outputs){.methods = ~0U}, &pass);
+    if (status == RF_OK) status = rf_agree(&s->engine->world, rf_probe_open(&pass.prefill, &s->probe));
+    if (status == RF_OK) status = rf_pass_run(s->engine, &pass, &(rf_observer){NULL, show_progress, s, try_candidates});
+    rf_probe_close(&s->probe);
+    rf_pass_close(&pass);
+    return status;
+}
+
+static rf_status survey(search *s) {
+    const rf_bytes points = {s->points, (size_t)(s->calibration->layers * s->candidates) * sizeof *s->points};
+    for (int i = 0; i < s->surveyed_count; i++, s->passes_done++) {
+        const rf_item step = step_name("survey", 0, i);
+        bool found = false;
+        RF_TRY(rf_step_recall(s->kept, step.text, points, &found));
+        if (found) continue;
+        RF_TRY(survey_sample(s, &s->surveyed[i]));
+        RF_TRY(rf_step_record(s->kept, step.text, points));
+    }
+    return RF_OK;
+}
+
+/* ---- The loss of a whole mix ---- */
+
+/* What a mix did on the samples that judge it. */
+typedef struct {
+    rf_loss loss;
+    uint64_t causal, scored, kept; /* tiles */
+    double overhead;               /* the layers' mean of their selectors' */
+} trial;
+
+static rf_status score(search *s, const rf_prompt *sample, const rf_method_setup *method, rf_result **result) {
+    rf_pass pass;
+    rf_status status = rf_pass_open(s->engine, sample, &method->sparsity, (rf_outputs){.logprobs = true}, &pass);
+    if (status == RF_OK)
+        status = rf_pass_run(s->engine, &pass, &(rf_observer){.progress = show_progress, .context = s});
+    if (status == RF_OK) status = rf_collect_result(s->engine, &pass, method, result);
+    rf_engine_conclude(s->engine, status);
+    rf_pass_close(&pass);
+    return status;
+}
+
+static rf_status score_dense(search *s, int judge) {
+    const rf_item step = step_name("log-probabilities", 0, judge);
+    const size_t count = (size_t)s->judges[judge].count - 1;
+    const rf_bytes logprobs = {s->dense[judge], count * sizeof(float)};
+    bool found = false;
+    RF_TRY(rf_step_recall(s->kept, step.text, logprobs, &found));
+    if (found) return RF_OK;
+
+    rf_result *result = NULL;
+    const rf_status status = score(s, &s->judges[judge], &s->setups[0], &result);
+    if (status == RF_OK) memcpy(logprobs.at, result->requests->logprobs, logprobs.bytes);
+    rf_result_free(result);
+    return status == RF_OK ? rf_step_record(s->kept, step.text, logprobs) : status;
+}
+
+static rf_status set_mix(search *s, int rungs) {
+    rf_calibration *c = s->calibration;
+    int chosen[RF_MAX_LAYERS];
+    rf_climb(s->rungs, rungs, c->layers, chosen);
+    free(c->tuned);
+    RF_TRY(RF_NEW(c->tuned, (size_t)c->layers * sizeof(rf_sparsity_name)));
+    char *end = c->tuned;
+    for (int layer = 0; layer < c->layers; layer++)
+        end = stpcpy(stpcpy(end, layer ? " " : ""), rf_mix_describe(&s->setups[chosen[layer]].sparsity.mix).text);
+    return RF_OK;
+}
+
+/* Adds what the calibration's mix does on one sample, where it runs as it would on a prompt of that length. */
+static rf_status try_mix(search *s, int judge, trial *t) {
+    const rf_prompt *sample = &s->judges[judge];
+    const int layers = s->calibration->layers;
+    rf_method_setup method;
+    rf_result *sparse = NULL;
+    rf_status status =
+        rf_agree(&s->engine->world, rf_method_adopt(s->engine, "tuned", s->calibration, (int)sample->count, &method));
+    if (status == RF_OK) status = score(s, sample, &method, &sparse);
+    if (status == RF_OK) {
+        rf_loss_add(&t->loss, s->dense[judge], sparse->requests->logprobs, (int)sample->count);
+        t->causal += sparse->tiles_causal;
+        t->scored += sparse->tiles_scored;
+        t->kept += sparse->tiles_kept;
+        t->overhead = 0;
+        for (int layer = 0; layer < layers; layer++)
+            t->overhead += overhead_of(&method.sparsity.layers[layer]) / layers;
+    }
+    rf_result_free(sparse);
+    rf_method_close(s->engine, &method);
+    return status;
+}
+
+static rf_status judge(search *s, int rungs, trial *t) {
+    RF_TRY(rf_agree(&s->engine->world, set_mix(s, rungs)));
+    for (int i = 0; i < s->judge_count; i++, s->passes_done++) {
+        const rf_item step = step_name("loss", rungs, i);
+        bool found = false;
+        RF_TRY(rf_step_recall(s->kept, step.text, (rf_bytes){t, sizeof *t}, &found));
+        if (found) continue;
+        RF_TRY(try_mix(s, i, t));
+        RF_TRY(rf_step_record(s->kept, step.text, (rf_bytes){t, sizeof *t}));
+    }
+    return rf_broadcast(&s->engine->world, 0, t, sizeof *t);
+}
+
+/* A rung's own figure comes from the probed blocks, which lie late and so save most. This one is of whole prefills. */
+static double work_of(const trial *t) {
+    return rf_attention_work((double)t->scored / (double)t->causal, (double)t->kept / (double)t->causal) + t->overhead;
+}
+
+/* Halves the span of work between the most rungs that passed and the fewest that failed. */
+static rf_status bisect(search *s, int count, double max_loss, rf_calibrate_result *result) {
+    int passed = 0, failed = count + 1, best = 0;
+    result->attention_work = 1;
+    for (int tried = 0; tried < MOST_TRIALS && failed - passed > 1; tried++) {
+        const double aim = ((passed ? s->rungs[passed - 1].work : 1) + s->rungs[rf_min(failed, count) - 1].work) / 2;
+        int rungs = passed + 1;
+        while (rungs < failed - 1 && s->rungs[rungs - 1].work > aim) rungs++;
+        if (failed > count && tried == MOST_TRIALS - 1) rungs = count;
+
+        trial t = {0};
+        RF_TRY(judge(s, rungs, &t));
+        const double perplexity = rf_perplexity_loss(&t.loss), retrieval = rf_retrieval_loss(&t.loss);
+        rf_engine_note(s->engine,
+                       "a mix with %.0f%% of attention's work loses %.2f%% in perplexity and %.2f%% in retrieval.",
+                       100 * work_of(&t), 100 * perplexity, 100 * retrieval);
+        if (!(perplexity <= max_loss && retrieval <= max_loss)) {
+            failed = rungs;
+            continue;
+        }
+        passed = rungs;
+        if (work_of(&t) >= result->attention_work) continue;
+        best = rungs;
+        result->attention_work = work_of(&t);
+        result->perplexity_loss = perplexity;
+        result->retrieval_loss = retrieval;
+    }
+    if (best == 0) rf_engine_note(s->engine, "warning: no mix inside --max-loss saves work, so `tuned` is dense.");
+    return rf_agree(&s->engine->world, set_mix(s, best));
+}
+
+static rf_status open_search(search *s) {
+    rf_sparsity_name specs[RF_MOST_CANDIDATES];
+    const int count = rf_list_candidates(s->calibration, specs);
+    RF_TRY(RF_NEW(s->setups, count));
+    RF_TRY(RF_NEW(s->points, s->calibration->layers * count));
+    RF_TRY(RF_NEW(s->rungs, s->calibration->layers * count));
+    RF_TRY(RF_NEW(s->dense, s->judge_count));
+    for (int i = 0; i < s->judge_count; i++) RF_TRY(RF_NEW(s->dense[i], s->judges[i].count));
+    s->candidates = count;
+    for (int i = 0; i < count; i++)
+        RF_TRY(rf_method_adopt(s->engine, specs[i].text, s->calibration, s->calibration->length, &s->setups[i]));
+    return RF_OK;
+}
+
+static rf_status tune(search *s, double max_loss, rf_calibrate_result *result) {
+    RF_TRY(rf_agree(&s->engine->world, open_search(s)));
+    RF_TRY(survey(s));
+    for (int i = 0; i < s->judge_count; i++, s->passes_done++) RF_TRY(score_dense(s, i));
+    RF_TRY(bisect(s, rf_ladder(s->points, s->calibration->layers, s->candidates, s->rungs), max_loss, result));
+    snprintf(result->tuned, sizeof result->tuned, "%s", s->calibration->tuned);
+    rf_report_progress(s->engine, "tune", 1);
+    return RF_OK;
+}
+
+rf_status rf_tune(rf_unfinished *kept, const rf_prompts *samples, double max_loss, rf_calibration *calibration,
+                  rf_calibrate_result *result) {
+    rf_engine *engine = kept->engine;
+    const int fitted = samples->count - result->held_out;
+    search s = {.engine = engine,
+                .kept = kept,
+                .calibration = calibration,
+                .surveyed = samples->at,
+                .surveyed_count = (int)rf_min(fitted, MOST_SURVEYED),
+                .judges = samples->at + fitted,
+                .judge_count = result->held_out};
+    for (int i = 0; i < samples->count; i++)
+        rf_plant_needles(samples->at[i].ids, (int)samples->at[i].count, engine->model->config.vocabulary, (uint64_t)i);
+    const rf_status status = tune(&s, max_loss, result);
+    for (int i = 0; i < s.candidates; i++) rf_method_close(engine, &s.setups[i]);
+    for (int i = 0; s.dense && i < s.judge_count; i++) free(s.dense[i]);
+    free(s.setups);
+    free(s.points);
+    free(s.rungs);
+    free((void *)s.dense);
+    return status;
+}

@@ -1,1 +1,0 @@
-target_sources(rf_engine PRIVATE answers.c caches.c journal.c logits.c plan.c run.c tasks.c)

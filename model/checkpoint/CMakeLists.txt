@@ -1,0 +1,3 @@
+add_library(rf_checkpoint STATIC checkpoint.c config.c generation.c hub.c parts.c random_model.c rope.c settings.c
+                                 shards.c weights.c)
+target_link_libraries(rf_checkpoint PUBLIC rf_device PRIVATE PkgConfig::xxhash OpenMP::OpenMP_C)

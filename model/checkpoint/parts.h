@@ -1,0 +1,48 @@
+/* The tensors that a config calls for, numbered: the whole model's three, then RF_LAYER_PARTS for each layer.
+ * The order enters the fingerprint and seeds random weights, so it is fixed. */
+#ifndef RF_MODEL_CHECKPOINT_PARTS_H
+#define RF_MODEL_CHECKPOINT_PARTS_H
+
+#include <stdint.h>
+
+#include "model/checkpoint/config.h"
+
+enum { RF_EMBEDDING, RF_HEAD, RF_FINAL_NORM, RF_MODEL_PARTS };
+
+/* A projection's bias follows its matrix. */
+enum {
+    RF_ATTENTION_NORM,
+    RF_MLP_NORM,
+    RF_Q_NORM,
+    RF_K_NORM,
+    RF_Q_PROJ,
+    RF_K_PROJ = RF_Q_PROJ + 2,
+    RF_V_PROJ = RF_K_PROJ + 2,
+    RF_O_PROJ = RF_V_PROJ + 2,
+    RF_GATE_PROJ = RF_O_PROJ + 2,
+    RF_UP_PROJ = RF_GATE_PROJ + 2,
+    RF_DOWN_PROJ = RF_UP_PROJ + 2,
+    RF_LAYER_PARTS = RF_DOWN_PROJ + 2,
+};
+
+typedef enum { RF_ABSENT, RF_MATRIX, RF_GAIN, RF_BIAS } rf_part_kind;
+
+typedef struct {
+    rf_part_kind kind;
+    int64_t rows, cols; /* a vector has one row */
+} rf_part;
+
+typedef struct {
+    char text[64];
+} rf_part_label;
+
+static inline int rf_first_part(int layer) { return RF_MODEL_PARTS + layer * RF_LAYER_PARTS; }
+static inline int rf_part_count(const rf_config *config) { return rf_first_part(config->layers); }
+
+/* A tied head is absent. */
+rf_part rf_part_at(const rf_config *config, int index);
+
+/* Its name in a checkpoint. */
+rf_part_label rf_part_name(int index);
+
+#endif

@@ -1,0 +1,253 @@
+#include "model/checkpoint/rope.h"
+
+#include <limits.h>
+#include <math.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/sizes.h"
+#include "base/spec.h"
+#include "base/text.h"
+
+#define FLAG "--rope-scaling"
+#define TRAINED "original_max_position_embeddings"
+
+enum { LONGEST_PROMPT = 1 << 30 };
+
+/* What every kind of scaling starts from. */
+typedef struct {
+    rf_settings settings;
+    double theta, factor;
+    int trained; /* the length that the model knew before scaling */
+    bool raised; /* --rope-scaling has raised the config's own factor */
+} scaling;
+
+static void reach(const scaling *how, rf_config *config) {
+    config->max_tokens = (int)fmin(fmax(config->max_tokens, how->trained * how->factor), LONGEST_PROMPT);
+}
+
+/* Slows one pair of channels by the whole factor where `share` is 1 or more, and not at all where it is 0 or less. */
+static void slow_down(double *frequency, double factor, double share) {
+    share = fmin(fmax(share, 0), 1);
+    *frequency *= 1 - share + share / factor;
+}
+
+static rf_status scale_linear(const scaling *how, rf_config *config) {
+    for (int i = 0; i < config->head_dim / 2; i++) slow_down(&config->rope.frequencies[i], how->factor, 1);
+    reach(how, config);
+    return RF_OK;
+}
+
+/* A pair that turns more than `high` times in the trained length is left alone; under `low`, it is slowed in full. */
+static rf_status scale_llama3(const scaling *how, rf_config *config) {
+    double low = 0, high = 0;
+    RF_TRY(rf_setting_positive(how->settings, "low_freq_factor", &low));
+    RF_TRY(rf_setting_positive(how->settings, "high_freq_factor", &high));
+    if (low == 0 || high <= low)
+        return rf_refuse("%s: llama3 RoPE needs a low_freq_factor and a larger high_freq_factor, such as 1 and 4.",
+                         how->settings.source);
+    for (int i = 0; i < config->head_dim / 2; i++) {
+        const double turns = how->trained * config->rope.frequencies[i] / (2 * M_PI);
+        slow_down(&config->rope.frequencies[i], how->factor, (high - turns) / (high - low));
+    }
+    /* Llama 3.1 and later state the length that they were then trained to, which the factor does not give. */
+    if (config->max_tokens <= how->trained || how->raised) reach(how, config);
+    return RF_OK;
+}
+
+/* transformers takes a zero in YaRN's options to mean the default. */
+static rf_status yarn_option(const scaling *how, const char *key, double *value) {
+    const json_t *given = rf_setting(how->settings, key);
+    return json_is_number(given) && json_number_value(given) == 0 ? RF_OK
+                                                                  : rf_setting_positive(how->settings, key, value);
+}
+
+static rf_status yarn_gain(const scaling *how, double *gain) {
+    double above = 0, below = 0;
+    RF_TRY(yarn_option(how, "mscale", &above));
+    RF_TRY(yarn_option(how, "mscale_all_dim", &below));
+    const double growth = 0.1 * log(how->factor);
+    *gain = above > 0 && below > 0 ? (1 + growth * above) / (1 + growth * below) : 1 + growth;
+    RF_TRY(rf_setting_positive(how->settings, "attention_factor", gain));
+    if (*gain >= 0.01 && *gain <= 100) return RF_OK; /* the scores take its square */
+    return rf_refuse("%s: YaRN's attention factor must be from 0.01 to 100, not %g. Check attention_factor and mscale.",
+                     how->settings.source, *gain);
+}
+
+/* The pair, as a real number, that turns so many times in the trained length. */
+static double pair_that_turns(double turns, const scaling *how, int head_dim) {
+    return head_dim * log(how->trained / (2 * M_PI * turns)) / (2 * log(how->theta));
+}
+
+static rf_status scale_yarn(const scaling *how, rf_config *config) {
+    double fast = 32, slow = 1;
+    bool whole_pairs = !json_is_null(json_object_get(how->settings.object, "truncate"));
+    RF_TRY(yarn_option(how, "beta_fast", &fast));
+    RF_TRY(yarn_option(how, "beta_slow", &slow));
+    RF_TRY(rf_setting_flag(how->settings, "truncate", &whole_pairs));
+    if (fast < slow) return rf_refuse("%s: beta_fast must not be less than beta_slow.", how->settings.source);
+    double first = pair_that_turns(fast, how, config->head_dim), last = pair_that_turns(slow, how, config->head_dim);
+    first = fmax(whole_pairs ? floor(first) : first, 0);
+    last = fmin(whole_pairs ? ceil(last) : last, config->head_dim - 1);
+    if (last == first) last += 0.001;
+    for (int i = 0; i < config->head_dim / 2; i++)
+        slow_down(&config->rope.frequencies[i], how->factor, (i - first) / (last - first));
+    reach(how, config);
+    return yarn_gain(how, &config->rope.gain);
+}
+
+typedef struct {
+    const char *name;
+    rf_status (*scale)(const scaling *how, rf_config *config);
+    const char *keys[10];
+} rope_kind;
+
+static const rope_kind kinds[] = {
+    {"default", NULL, {"rope_theta"}},
+    {"linear", scale_linear, {"factor", TRAINED, "rope_theta"}},
+    {"llama3", scale_llama3, {"factor", TRAINED, "low_freq_factor", "high_freq_factor", "rope_theta"}},
+    {"yarn",
+     scale_yarn,
+     {"factor", TRAINED, "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
+      "rope_theta"}},
+};
+
+static rf_status find_kind(const char *source, const char *name, const rope_kind **kind) {
+    for (*kind = kinds; *kind < kinds + RF_COUNT(kinds); ++*kind)
+        if (strcmp(name, (*kind)->name) == 0) return RF_OK;
+    return rf_refuse("%s: RoPE of type '%.80s' is not supported, only default, linear, llama3 and yarn.", source, name);
+}
+
+static bool listed(const char *const *list, const char *key) {
+    while (*list && strcmp(*list, key) != 0) list++;
+    return *list != NULL;
+}
+
+static rf_status read_type(rf_settings rope, const char **type) {
+    *type = "default";
+    RF_TRY(rf_setting_word(rope, "type", type));
+    return rf_setting_word(rope, "rope_type", type);
+}
+
+/* Collects the config's RoPE settings in one object, with transformers' order of precedence. */
+static rf_status gather(rf_settings config, rf_settings rope) {
+    json_t *parameters = NULL, *legacy = NULL;
+    RF_TRY(rf_setting_object(config, "rope_parameters", &parameters));
+    RF_TRY(rf_setting_object(config, "rope_scaling", &legacy));
+    json_object_set(rope.object, "rope_theta", rf_setting(config, "rope_theta"));
+    json_object_set(rope.object, "partial_rotary_factor", rf_setting(config, "partial_rotary_factor"));
+    json_object_update(rope.object, json_object_size(legacy) > 0 ? legacy : parameters);
+
+    const json_t *stated = json_object_get(parameters, "rope_theta");
+    if (stated && !json_equal(stated, json_object_get(rope.object, "rope_theta")))
+        return rf_refuse(
+            "%s: rope_scaling hides the rope_theta in rope_parameters. Move its keys into rope_parameters.",
+            config.source);
+    double share = 1;
+    RF_TRY(rf_setting_positive(rope, "partial_rotary_factor", &share));
+    if (share != 1)
+        return rf_refuse("%s: partial_rotary_factor is %g, and only RoPE on whole heads is supported.", config.source,
+                         share);
+
+    const char *type = NULL;
+    RF_TRY(read_type(rope, &type));
+    if (strcmp(type, "yarn") == 0 || strcmp(type, "llama3") == 0)
+        json_object_set(rope.object, TRAINED, rf_setting(config, TRAINED));
+    return RF_OK;
+}
+
+static rf_status parse_value(const char *key, const char *text, json_t **value) {
+    rf_path what;
+    RF_TRY(rf_path_format(&what, FLAG ": %s", key));
+    if (strcmp(key, "truncate") == 0) {
+        const bool yes = strcasecmp(text, "true") == 0;
+        if (!yes && strcasecmp(text, "false") != 0) return rf_refuse("%s is true or false, not '%s'.", what.text, text);
+        *value = json_boolean(yes);
+    } else if (strcmp(key, TRAINED) == 0) {
+        int64_t count = 0;
+        RF_TRY(rf_parse_count(what.text, text, 1, INT_MAX, &count));
+        *value = json_real((double)count);
+    } else {
+        double number = 0;
+        RF_TRY(rf_parse_positive(what.text, text, &number));
+        *value = json_real(number);
+    }
+    return RF_OK;
+}
+
+/* A spec of the config's own kind changes the keys that it names. One of another kind keeps only rope_theta. */
+static rf_status override(const char *text, rf_settings rope) {
+    rf_spec spec;
+    const rope_kind *kind = NULL;
+    const char *type = NULL;
+    RF_TRY(rf_spec_parse(FLAG, text, &spec));
+    RF_TRY(find_kind(FLAG, spec.name, &kind));
+    RF_TRY(rf_spec_check_keys(FLAG, &spec, kind->keys));
+    RF_TRY(read_type(rope, &type));
+    if (strcmp(type, kind->name) != 0) {
+        json_t *theta = json_incref(rf_setting(rope, "rope_theta"));
+        json_object_clear(rope.object);
+        json_object_set_new(rope.object, "rope_theta", theta);
+        json_object_set_new(rope.object, "rope_type", json_string(kind->name));
+    }
+    for (int i = 0; i < spec.count; i++) {
+        json_t *value = NULL;
+        RF_TRY(parse_value(spec.keys[i], spec.values[i], &value));
+        json_object_set_new(rope.object, spec.keys[i], value);
+    }
+    return RF_OK;
+}
+
+/* transformers passes over a key that it does not know, but the model's authors meant something by it. */
+static rf_status check_keys(rf_settings rope, const rope_kind *kind) {
+    static const char *const harmless[] = {"type", "rope_type", "partial_rotary_factor", "finetuned", NULL};
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(rope.object, key, value) {
+        if (!json_is_null(value) && !listed(kind->keys, key) && !listed(harmless, key))
+            return rf_refuse("%s: RoPE of type '%s' does not support the setting '%.80s'.", rope.source, kind->name,
+                             key);
+    }
+    return RF_OK;
+}
+
+static rf_status compute(rf_settings rope, const rope_kind *kind, double stated_factor, rf_config *config) {
+    scaling how = {.settings = rope, .theta = 10000, .trained = config->max_tokens};
+    RF_TRY(rf_setting_positive(rope, "rope_theta", &how.theta));
+    if (how.theta <= 1) return rf_refuse("%s: rope_theta must be above 1, not %g.", rope.source, how.theta);
+    config->rope = (rf_rope){.gain = 1};
+    for (int i = 0; i < config->head_dim / 2; i++)
+        config->rope.frequencies[i] = pow(how.theta, -2.0 * i / config->head_dim);
+    if (!kind->scale) return RF_OK;
+
+    RF_TRY(rf_setting_count(rope, TRAINED, 1, INT_MAX, &how.trained));
+    if (kind->scale == scale_yarn && json_is_null(json_object_get(rope.object, "factor")))
+        how.factor = (double)config->max_tokens / how.trained;
+    RF_TRY(rf_setting_positive(rope, "factor", &how.factor));
+    if (how.factor < 1) return rf_refuse("%s: %s RoPE needs a factor of 1 or more.", rope.source, kind->name);
+    how.raised = how.factor > stated_factor;
+    return kind->scale(&how, config);
+}
+
+static rf_status read_into(json_t *object, rf_settings settings, const char *spec, rf_config *config) {
+    rf_settings rope = {settings.source, object};
+    const char *type = NULL;
+    const rope_kind *kind = NULL;
+    RF_TRY(gather(settings, rope));
+    const double stated_factor = json_number_value(rf_setting(rope, "factor"));
+    if (spec) RF_TRY(override(spec, rope));
+    RF_TRY(read_type(rope, &type));
+    RF_TRY(find_kind(rope.source, type, &kind));
+    RF_TRY(check_keys(rope, kind));
+    if (spec) rope.source = FLAG;
+    return compute(rope, kind, stated_factor, config);
+}
+
+rf_status rf_rope_read(rf_settings settings, const char *spec, rf_config *config) {
+    json_t *object = json_object();
+    if (!object) return rf_fail("out of host memory while reading %s.", settings.source);
+    const rf_status status = read_into(object, settings, spec, config);
+    json_decref(object);
+    return status;
+}

@@ -1,0 +1,120 @@
+/* A sparse method is one file that defines an rf_method, and one line in the table of methods.c. */
+#ifndef RF_MODEL_SPARSE_METHOD_H
+#define RF_MODEL_SPARSE_METHOD_H
+
+#include "dist/ring.h"
+#include "model/checkpoint/config.h"
+#include "model/sparse/tables.h"
+
+/* What a method's memory may depend on. */
+typedef struct {
+    rf_dtype dtype; /* the device's */
+    int seats;
+    int longest;    /* sequence, in positions */
+    int own_blocks; /* this rank's */
+} rf_method_shape;
+
+/* All that a method sees of a layer on this rank, besides the call of attention. The ring is between passes. */
+typedef struct {
+    const rf_config *config;
+    rf_device *device;
+    rf_method_shape shape;
+    rf_tensor q; /* [this rank's tokens, heads * head dim] */
+
+    rf_ring *ring; /* which brings the other ranks' keys */
+    const rf_route *route;
+    const rf_block *own, *visits; /* the device's copies of the route's tables */
+
+    uint32_t *list; /* a selector's to write: [query blocks, heads, list_words] */
+    int list_words;
+    void *scratch; /* the method's scratch_bytes(), which other methods use in turn */
+} rf_method_view;
+
+/* A bit for each method, by its place in rf_methods. */
+typedef uint32_t rf_method_set;
+
+/* A run has at most one method of each kind. */
+typedef enum {
+    RF_SELECTOR, /* lists the tiles to visit */
+    RF_GATE,     /* drops a tile inside the kernel, once it has its scores */
+    RF_ROUTER,   /* says whether a layer uses the selector */
+    RF_PRUNER,   /* drops blocks between layers */
+    RF_KINDS,
+} rf_kind;
+
+enum { RF_MOST_KEYS = 6, RF_MOST_CUTS = 8 };
+
+typedef struct {
+    const char *name;
+    double fallback, least, most; /* a key that is 0 by default is left out of reports while it is */
+    bool count;                   /* a whole number, which may end in K or M */
+} rf_key;
+
+/* A method with its keys set. Ranks may exchange it as bytes until it is bound. */
+typedef struct {
+    int method;                   /* its place in rf_methods; 0 for none */
+    double keys[RF_MOST_KEYS];    /* in the method's order */
+    const rf_method_table *table; /* set by `bind` */
+} rf_choice;
+
+typedef struct {
+    rf_choice of[RF_KINDS];
+} rf_mix;
+
+/* Whatever a method has no use for is NULL. */
+typedef struct {
+    const char *name;
+    rf_kind kind;
+    rf_key keys[RF_MOST_KEYS];
+
+    /* Its decisions depend on the whole sequence. So its pack is one sequence, with no cached or shared blocks. */
+    bool whole;
+
+    /* Refuses keys that are in range but of no use, or of none together. */
+    rf_status (*check)(const rf_choice *choice);
+
+    /* Whether it needs a calibration; if so, `bind` then finds its part of that, on every rank. */
+    bool (*calibrated)(const rf_choice *choice);
+    rf_status (*bind)(rf_mix *mix, const rf_tables *tables, const rf_config *config);
+
+    /* What it needs of the view's `scratch`, whatever its keys. */
+    size_t (*scratch_bytes)(const rf_config *config, const rf_method_shape *shape);
+
+    /* The next two are collective over the ring, which is between passes. `call` is for all of this rank's queries and
+     * its own keys. They decide alike on every layout. */
+
+    /* A selector queues work that writes every word of the view's `list`. */
+    rf_status (*select)(const rf_method_view *view, const rf_choice *choice, const rf_attention *call);
+    rf_status (*route)(const rf_method_view *view, const rf_choice *choice, int layer, const rf_attention *call,
+                       bool *sparse);
+
+    /* A pruner names at most RF_MOST_CUTS layers. At each it marks, in dropped[the pack's blocks], those that no later
+     * layer needs: never the last. That is collective too, with the same `call`. From then on the route and its pack
+     * hold only the survivors, at their old positions, and pack->longest is still the whole length. */
+    bool (*cuts_after)(const rf_choice *choice, int layer);
+    rf_status (*prune)(const rf_method_view *view, const rf_choice *choice, const rf_attention *call, bool *dropped);
+
+    /* tokens: of the whole sequence. */
+    rf_gate (*gate)(const rf_choice *choice, int layer, int tokens);
+
+    /* A selector's own work, as a share of dense attention's. */
+    double (*overhead)(const rf_choice *choice);
+} rf_method;
+
+/* The first is "dense", which is of no kind. NULL follows the last. */
+extern const rf_method *const rf_methods[];
+
+static inline const rf_method *rf_method_of(const rf_choice *choice) { return rf_methods[choice->method]; }
+
+/* A method's place in rf_methods, or 0. */
+int rf_method_number(const char *name);
+
+bool rf_same_choice(const rf_choice *a, const rf_choice *b);
+
+/* For a method that always needs a calibration. */
+bool rf_always(const rf_choice *choice);
+
+/* Whether any is `whole`. */
+bool rf_any_whole(rf_method_set methods);
+
+#endif

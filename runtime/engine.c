@@ -1,0 +1,250 @@
+#include "runtime/engine.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "base/text.h"
+#include "dist/host.h"
+#include "runtime/check/check.h"
+
+const char *rf_version(void) { return RINGFILL_VERSION; }
+
+static void print_message(const char *message, void *user) {
+    (void)user;
+    char line[RF_MESSAGE_BYTES + 128];
+    rf_one_line(message, line, sizeof line);
+    fprintf(stderr, "ringfill: %s\n", line);
+}
+
+rf_callbacks rf_default_callbacks(rf_callbacks callbacks) {
+    if (!callbacks.note) callbacks.note = print_message;
+    if (!callbacks.failure) callbacks.failure = print_message;
+    return callbacks;
+}
+
+void rf_engine_note(const rf_engine *engine, const char *format, ...) {
+    if (engine->world.rank != 0 || !engine->callbacks.note) return;
+    char message[RF_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    engine->callbacks.note(message, engine->callbacks.user);
+}
+
+static void wait_for_the_end(void) {
+    for (;;) pause();
+}
+
+/* Both of a rank's threads may get here. */
+static void end_job(const char *cause, void *context) {
+    static atomic_flag ending = ATOMIC_FLAG_INIT;
+    if (atomic_flag_test_and_set(&ending)) wait_for_the_end();
+
+    const rf_engine *engine = context;
+    const rf_world *world = &engine->world;
+    char message[RF_MESSAGE_BYTES + 128];
+    snprintf(message, sizeof message, "rank %d on %s ends the job: %s", world->rank,
+             world->members ? world->members[world->rank].host : "its host", cause);
+    rf_draft_abandon();
+    engine->callbacks.failure(message, engine->callbacks.user);
+    MPI_Abort(MPI_COMM_WORLD, RF_FAILED);
+}
+
+rf_status rf_engine_conclude(rf_engine *engine, rf_status status) {
+    if (!engine->world.broken) return status;
+    char cause[RF_MESSAGE_BYTES];
+    snprintf(cause, sizeof cause, "%s", rf_last_error());
+    const bool speaks = rf_world_alarm(&engine->world, cause);
+    if (engine->transport) engine->transport->ops->close(engine->transport);
+    if (!speaks) wait_for_the_end();
+    end_job(cause, engine);
+    return RF_FAILED;
+}
+
+/* The model is compared by fingerprint, since its path may differ between hosts. So may threads and kernels. */
+static rf_status agree_on_options(rf_world *world, const rf_options *options) {
+    const char *const settings[][2] = {
+        {"ringfill's version", rf_version()}, {"--rope-scaling", options->rope_scaling}, {"--device", options->device},
+        {"--dtype", options->dtype},          {"--transport", options->transport},       {"--layout", options->layout},
+        {"--speeds", options->speeds},
+    };
+    for (size_t i = 0; i < RF_COUNT(settings); i++) RF_TRY(rf_agree_on(world, settings[i][0], settings[i][1]));
+    rf_label seconds;
+    snprintf(seconds.text, sizeof seconds.text, "%g", world->stall_timeout);
+    return rf_agree_on(world, "--stall-timeout", seconds.text);
+}
+
+static rf_status open_model(rf_engine *engine, const rf_options *options) {
+    if (!options->model) return rf_refuse("name a model with --model.");
+    RF_TRY(rf_checkpoint_open(options->model, options->rope_scaling, &engine->model));
+    engine->reader = (rf_reader){
+        .folder = engine->model->folder.text, .config = &engine->model->config, .callbacks = engine->callbacks};
+    return RF_OK;
+}
+
+static rf_status prepare_ring(rf_engine *engine, const rf_options *options) {
+    int layout = 0;
+    RF_TRY(rf_parse_choice("--layout", options->layout, rf_layout_names, &layout));
+    engine->layout = (rf_layout_kind)layout;
+    RF_TRY(RF_NEW(engine->places, engine->world.size));
+    RF_TRY(RF_NEW(engine->ring_order, engine->world.size));
+    return RF_NEW(engine->powers, engine->world.size);
+}
+
+static rf_status join(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
+    rf_world *world = &engine->world;
+    const double timeout = options->stall_timeout > 0 ? options->stall_timeout : RF_DEFAULT_STALL_TIMEOUT;
+    RF_TRY(rf_world_open(comm, timeout, end_job, engine, world));
+    RF_TRY(agree_on_options(world, options));
+    return rf_agree(world, prepare_ring(engine, options));
+}
+
+static rf_status set_up_bare(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
+    RF_TRY(join(engine, comm, options));
+    return rf_engine_open_devices(engine, options);
+}
+
+static rf_status set_up(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
+    rf_world *world = &engine->world;
+    RF_TRY(join(engine, comm, options));
+    RF_TRY(rf_agree(world, open_model(engine, options)));
+    RF_TRY(rf_agree_on(world, "the model's fingerprint", rf_hex(engine->model->fingerprint).text));
+    RF_TRY(rf_engine_open_devices(engine, options));
+    RF_TRY(rf_check_quickly(engine->transport, engine->ring_order, engine->model->config.head_dim));
+    return rf_engine_weigh_ranks(engine, options->speeds);
+}
+
+typedef rf_status set_up_steps(rf_engine *engine, MPI_Comm comm, const rf_options *options);
+
+static rf_status open_with(set_up_steps *steps, MPI_Comm comm, const rf_options *options, rf_engine **engine) {
+    const double start = rf_now();
+    RF_TRY(RF_NEW(*engine, 1));
+    (*engine)->callbacks = rf_default_callbacks(options->callbacks);
+    const rf_status status = rf_engine_conclude(*engine, steps(*engine, comm, options));
+    (*engine)->load_seconds = rf_now() - start;
+    if (status != RF_OK) {
+        rf_close(*engine);
+        *engine = NULL;
+    }
+    return status;
+}
+
+rf_status rf_open(MPI_Comm comm, const rf_options *options, rf_engine **engine) {
+    return open_with(set_up, comm, options, engine);
+}
+
+rf_status rf_engine_open_bare(MPI_Comm comm, const rf_options *options, rf_engine **engine) {
+    return open_with(set_up_bare, comm, options, engine);
+}
+
+void rf_close(rf_engine *engine) {
+    if (!engine) return;
+    if (engine->transport) engine->transport->ops->close(engine->transport);
+    engine->transport = NULL;
+    rf_engine_conclude(engine, RF_OK);
+    if (engine->device) {
+        rf_weights_free(engine->device, &engine->weights);
+        engine->device->ops->close(engine->device);
+    }
+    rf_reader_close(&engine->reader);
+    if (engine->model) rf_checkpoint_close(engine->model);
+    if (engine->places) rf_leave_place(&engine->places[engine->world.rank]);
+    rf_world_close(&engine->world);
+    free(engine->places);
+    free(engine->ring_order);
+    free(engine->powers);
+    free(engine);
+}
+
+rf_status rf_engine_load(rf_engine *engine) {
+    if (engine->loaded) return RF_OK;
+    const double start = rf_now();
+    const rf_status status = rf_agree(&engine->world, rf_weights_load(engine->model, engine->device, &engine->weights));
+    engine->load_seconds += rf_now() - start;
+    engine->loaded = status == RF_OK;
+    if (!engine->loaded) rf_weights_free(engine->device, &engine->weights);
+    return status;
+}
+
+rf_status rf_engine_weights_unchanged(const rf_engine *engine) {
+    return engine->device->on_host ? rf_checkpoint_unchanged(engine->model) : RF_OK; /* a GPU has its own copy */
+}
+
+rf_status rf_engine_hash_weights(rf_engine *engine) {
+    if (engine->model->weights_hash.text[0]) return RF_OK;
+    const double start = rf_now();
+    /* A random: model's weights follow from its fingerprint, and would take as long to hash as to load. */
+    uint64_t hash =
+        engine->model->stored ? rf_checkpoint_hash(engine->model, engine->world.rank, engine->world.size) : 0;
+    RF_TRY(rf_agree(&engine->world, rf_checkpoint_unchanged(engine->model)));
+    RF_TRY(rf_all_sum(&engine->world, &hash, 1, MPI_UINT64_T));
+    engine->model->weights_hash = rf_hex(hash);
+    engine->load_seconds += rf_now() - start;
+    return RF_OK;
+}
+
+/* One comparison for each flag, however many inputs there are. Ids in memory are rank 0's alone. */
+static rf_status agree_on_inputs(rf_world *world, const rf_input *inputs, int count) {
+    const char *const flags[] = {"--prompt",   "--prompt-file", "--ids-file",
+                                 "--batch",    "--question",    "--chat",
+                                 "--generate", "--encoding",    "--chat-template-kwargs"};
+    RF_TRY(rf_agree_on(world, "the number of inputs", rf_grouped(count).text));
+    for (size_t flag = 0; flag < RF_COUNT(flags); flag++) {
+        char *all = NULL;
+        size_t bytes = 0;
+        FILE *stream = open_memstream(&all, &bytes);
+        for (const rf_input *input = inputs; stream && input < inputs + count; input++) {
+            const rf_label generate = rf_grouped(input->generate);
+            const char *const values[] = {input->text,
+                                          input->text_file,
+                                          input->ids_file,
+                                          input->batch_file,
+                                          input->question,
+                                          input->chat ? "on" : NULL,
+                                          input->generate ? generate.text : NULL,
+                                          input->encoding,
+                                          input->chat_template_kwargs};
+            if (values[flag]) fprintf(stream, "%s%s", ftell(stream) > 0 ? "', '" : "", values[flag]);
+        }
+        if (stream) fclose(stream);
+        const rf_status status = rf_agree_on(world, flags[flag], bytes > 0 ? all : NULL);
+        free(all);
+        RF_TRY(status);
+    }
+    return RF_OK;
+}
+
+static rf_status share_prompts(rf_world *world, rf_prompts *prompts) {
+    const bool has = world->rank == 0;
+    int count = prompts->count;
+    RF_TRY(rf_broadcast(world, 0, &count, sizeof count));
+    RF_TRY(rf_agree(world, has ? RF_OK : RF_NEW(prompts->at, count)));
+    RF_TRY(rf_broadcast(world, 0, prompts->at, (size_t)count * sizeof *prompts->at));
+    rf_status status = RF_OK;
+    for (; prompts->at && prompts->count < count && status == RF_OK; prompts->count++)
+        status = RF_NEW(prompts->at[prompts->count].ids, prompts->at[prompts->count].count);
+    RF_TRY(rf_agree(world, status));
+    for (rf_prompt *prompt = prompts->at; prompt && prompt < prompts->at + count; prompt++)
+        RF_TRY(rf_broadcast(world, 0, prompt->ids, (size_t)prompt->count * sizeof *prompt->ids));
+    return RF_OK;
+}
+
+rf_status rf_engine_read_prompts(rf_engine *engine, const rf_input *inputs, int count, const rf_truncation *truncation,
+                                 rf_prelude prelude, rf_prompts *prompts) {
+    rf_world *world = &engine->world;
+    const double start = rf_now();
+    *prompts = (rf_prompts){0};
+    RF_TRY(agree_on_inputs(world, inputs, count));
+    RF_TRY(rf_agree_on(world, "--truncate", truncation->tokens));
+    RF_TRY(rf_agree_on(world, "--truncate-side", truncation->side));
+    RF_TRY(rf_agree(world, world->rank == 0
+                               ? rf_read_prompts(&engine->reader, inputs, count, truncation, prelude, prompts)
+                               : RF_OK));
+    RF_TRY(share_prompts(world, prompts));
+    engine->load_seconds += rf_now() - start;
+    return RF_OK;
+}

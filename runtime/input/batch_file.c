@@ -1,0 +1,143 @@
+#include "runtime/input/batch_file.h"
+
+#include <strings.h>
+
+#include "base/json_lines.h"
+#include "base/text.h"
+#include "base/text_file.h"
+
+enum { MOST_IGNORED = 10 };
+
+typedef struct {
+    const rf_request *defaults;
+    rf_take_request *take;
+    void *context;
+    json_t *lines;   /* by id */
+    json_t *ignored; /* its keys are the names of fields */
+} batch;
+
+/* NULL for null too. */
+static const json_t *field(const json_t *object, const char *name) {
+    const json_t *value = json_object_get(object, name);
+    return json_is_null(value) ? NULL : value;
+}
+
+static rf_status read_id(const json_t *value, char id[RF_ID_BYTES]) {
+    const double exact = 0x1p53 - 1;
+    if (!value) return rf_refuse("it has no \"id\". Give each request a string or a whole number of its own.");
+    if (json_is_string(value)) return rf_copy_id(json_string_value(value), json_string_length(value), id);
+    if (!json_is_integer(value) && !rf_is_whole(value, -exact, exact))
+        return rf_refuse("\"id\" must be a string, or a whole number of at most 18 digits. Put it in quotes.");
+    snprintf(id, RF_ID_BYTES, "%" JSON_INTEGER_FORMAT,
+             json_is_integer(value) ? json_integer_value(value) : (json_int_t)json_real_value(value));
+    return RF_OK;
+}
+
+static rf_status claim_id(batch *b, const char *id, int line) {
+    const json_t *earlier = json_object_get(b->lines, id);
+    if (earlier)
+        return rf_refuse("the id '%s' is also that of line %d. Give each request its own.", rf_shown_id(id).text,
+                         (int)json_integer_value(earlier));
+    return json_object_set_new(b->lines, id, json_integer(line)) == 0 ? RF_OK : rf_fail("out of host memory.");
+}
+
+static rf_status read_text(const json_t *object, const char *name, rf_view *text) {
+    const json_t *value = field(object, name);
+    if (value && !json_is_string(value)) return rf_refuse("\"%s\" must be a string.", name);
+    if (value) *text = (rf_view){json_string_value(value), json_string_length(value)};
+    return RF_OK;
+}
+
+static rf_status read_fields(const json_t *object, rf_request *request, rf_encoding *ids) {
+    const json_t *list = field(object, "ids"), *chat = field(object, "chat"), *generate = field(object, "generate");
+    RF_TRY(read_text(object, "prompt", &request->text));
+    RF_TRY(read_text(object, "question", &request->question));
+    if (list && request->text.at) return rf_refuse("it has both \"prompt\" and \"ids\". Give one of them.");
+    if (list && !json_is_array(list)) return rf_refuse("\"ids\" must be an array of token ids.");
+    if (chat && !json_is_boolean(chat)) return rf_refuse("\"chat\" must be true or false, without quotes.");
+    if (generate && !rf_is_whole(generate, 0, RF_MOST_GENERATED))
+        return rf_refuse("\"generate\" must be a whole number from 0 to %s, without quotes.",
+                         rf_grouped(RF_MOST_GENERATED).text);
+    if (list) RF_TRY(rf_take_ids("\"ids\"", list, ids));
+    if (chat) request->chat = json_is_true(chat);
+    if (generate) request->generate = (int)json_number_value(generate);
+    request->ids = ids->ids;
+    request->id_count = ids->count;
+    return RF_OK;
+}
+
+/* A line's arguments go over the flag's, name by name. *own is for the caller to release. */
+static rf_status read_kwargs(const json_t *object, rf_request *request, json_t **own) {
+    const json_t *kwargs = field(object, "chat_template_kwargs");
+    if (!kwargs) return RF_OK;
+    if (!json_is_object(kwargs)) return rf_refuse("\"chat_template_kwargs\" must be an object, without quotes.");
+    request->kwargs = *own = request->kwargs ? json_deep_copy(request->kwargs) : json_object();
+    return json_object_update_new(*own, json_deep_copy(kwargs)) == 0 ? RF_OK : rf_fail("out of host memory.");
+}
+
+/* Our own names for a document, those of the flags, and those of other engines and of data sets. */
+static const char *find_stray_field(json_t *object) {
+    static const char *const names[] = {
+        "prompt",   "ids", "prompt_file", "prompt-file", "text_file", "ids_file",  "ids-file",         "text",
+        "document", "doc", "context",     "content",     "input",     "input_ids", "prompt_token_ids", "messages"};
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(object, key, value) {
+        for (size_t i = 0; i < RF_COUNT(names); i++)
+            if (strcasecmp(key, names[i]) == 0) return key;
+    }
+    return NULL;
+}
+
+static void find_ignored(batch *b, json_t *object) {
+    static const char *const known[] = {"id", "prompt", "ids", "question", "chat", "generate", "chat_template_kwargs"};
+    for (size_t i = 0; i < RF_COUNT(known); i++) json_object_del(object, known[i]);
+    json_object_update(b->ignored, object);
+}
+
+static rf_status take_object(void *context, int line, json_t *object) {
+    batch *b = context;
+    char id[RF_ID_BYTES];
+    RF_TRY(read_id(field(object, "id"), id));
+    RF_TRY(claim_id(b, id, line));
+    rf_request request = *b->defaults;
+    rf_encoding ids = {0};
+    json_t *kwargs = NULL;
+    rf_status status = read_fields(object, &request, &ids);
+    if (status == RF_OK) status = read_kwargs(object, &request, &kwargs);
+    if (!request.text.at && !request.ids) request.stray_field = find_stray_field(object);
+    if (status == RF_OK) status = b->take(b->context, id, &request);
+    free(ids.ids);
+    json_decref(kwargs);
+    find_ignored(b, object);
+    return status;
+}
+
+static void note_ignored(const rf_reader *reader, const char *name, json_t *ignored) {
+    char names[MOST_IGNORED * 48] = "";
+    int count = 0;
+    for (void *at = json_object_iter(ignored); at && count < MOST_IGNORED; at = json_object_iter_next(ignored, at)) {
+        char key[41];
+        rf_one_line(json_object_iter_key(at), key, sizeof key);
+        snprintf(names + strlen(names), 48, "%s\"%s\"", count++ > 0 ? ", " : "", key);
+    }
+    if (count > 0)
+        rf_reader_note(reader, "%s: these fields are ignored: %s%s.", name, names,
+                       json_object_size(ignored) > MOST_IGNORED ? " and more" : "");
+}
+
+rf_status rf_read_batch_file(const rf_reader *reader, const rf_input *input, const rf_request *defaults,
+                             rf_take_request *take, void *context) {
+    const char *name = rf_file_name(input->batch_file);
+    char *text = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_read_text(input->batch_file, input->encoding, &text, &bytes));
+    batch b = {defaults, take, context, .lines = json_object(), .ignored = json_object()};
+    rf_status status = rf_json_lines(name, text, bytes, take_object, &b);
+    if (status == RF_OK && json_object_size(b.lines) == 0) status = rf_refuse("%s holds no request.", name);
+    if (status == RF_OK) note_ignored(reader, name, b.ignored);
+    json_decref(b.lines);
+    json_decref(b.ignored);
+    free(text);
+    return status;
+}

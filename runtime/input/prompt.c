@@ -1,0 +1,319 @@
+#include "runtime/input/prompt.h"
+
+#include <ctype.h>
+#include <xxhash.h>
+
+#include "base/text.h"
+#include "base/text_file.h"
+#include "model/checkpoint/generation.h"
+#include "model/checkpoint/hub.h"
+#include "runtime/input/batch_file.h"
+
+enum { MOST_ROOM_TO_ASK = 1024 };
+
+typedef enum { CUT_END, CUT_START, CUT_MIDDLE } cut_side;
+static const char *const side_names[] = {"end", "start", "middle", NULL};
+
+typedef struct {
+    rf_reader *reader;
+    rf_prelude prelude;
+    bool checks; /* against the model */
+    bool in_batch;
+
+    const char *truncate;
+    int64_t limit; /* 0 to fit the model */
+    int side;
+
+    rf_prompts *prompts;
+    size_t room;
+    json_t *named;                       /* its keys are the ids of the requests that come from no batch file */
+    char cut_name[RF_MESSAGE_BYTES / 2]; /* of the last document that was cut */
+
+    json_t *kwargs;      /* of the input in hand */
+    json_t *unread;      /* its keys are the arguments that the template was found not to read */
+    bool warned_of_turn; /* that a document holds a chat's */
+} reading;
+
+static rf_status read_truncation(reading *r, const rf_truncation *truncation) {
+    r->truncate = truncation->tokens;
+    r->limit = r->truncate ? 0 : INT64_MAX;
+    RF_TRY(rf_parse_choice("--truncate-side", truncation->side, side_names, &r->side));
+    if (!r->truncate) return truncation->side ? rf_refuse("--truncate-side needs --truncate.") : RF_OK;
+    return strcmp(r->truncate, "fit") == 0 ? RF_OK : rf_parse_count("--truncate", r->truncate, 1, INT_MAX, &r->limit);
+}
+
+/* The most tokens that truncation leaves a prompt. One that is cut to fit and saved leaves room for a later question
+ * and its answer. A count that the model could take gives way to the cache and to what is generated. */
+static int64_t limit_of(const reading *r, const rf_prompt *prompt) {
+    if (r->limit > 0 && (!r->checks || r->limit > r->reader->config->max_tokens)) return r->limit;
+    const int most = r->reader->config->max_tokens;
+    const int64_t left = most - r->prelude.tokens;
+    if (r->limit > 0) return rf_min(r->limit, left - rf_max(prompt->generate - 1, 0));
+    return left - prompt->generate - (r->prelude.saves ? rf_min(most / 4, MOST_ROOM_TO_ASK) : 0);
+}
+
+/* Cuts the document, and nothing round it. */
+static rf_status cut(const reading *r, rf_prompt *prompt) {
+    const int lead = prompt->lead;
+    const int64_t limit = limit_of(r, prompt);
+    if (prompt->count <= limit || (limit != r->limit && prompt->document == lead)) return RF_OK;
+    const int64_t fixed = lead + prompt->count - prompt->document, room = limit - fixed;
+    if (room <= 0 && limit != r->limit && r->prelude.tokens > 0)
+        return rf_refuse("the cache's %s tokens leave no room for more of a document in this model's %s.",
+                         rf_grouped(r->prelude.tokens).text, rf_grouped(r->reader->config->max_tokens).text);
+    if (room <= 0)
+        return rf_refuse(
+            "--truncate %s leaves no room for a document: the prompt may have %s tokens, and the start "
+            "token, template and question take %s.",
+            r->truncate, rf_grouped(rf_max(limit, 0)).text, rf_grouped(fixed).text);
+    const int64_t front = lead + (r->side == CUT_END ? room : r->side == CUT_MIDDLE ? room - room / 2 : 0);
+    prompt->cut = prompt->count - limit;
+    prompt->count = limit;
+    prompt->document -= prompt->cut;
+    memmove(prompt->ids + front, prompt->ids + front + prompt->cut, (size_t)(limit - front) * sizeof *prompt->ids);
+    int32_t *shorter = reallocarray(prompt->ids, (size_t)limit, sizeof *shorter);
+    if (shorter) prompt->ids = shorter;
+    return RF_OK;
+}
+
+/* Truncation cuts only a document, so a question with none needs another cure. */
+static rf_status check_length(const reading *r, const char *name, const rf_prompt *prompt) {
+    const rf_config *config = r->reader->config;
+    const int cached = r->prelude.tokens;
+    const rf_status status = rf_check_length(config, name, cached, prompt->count, prompt->generate);
+    if (status == RF_OK || prompt->document > prompt->lead) return status;
+
+    const int64_t needed = prompt->count + rf_max(prompt->generate - 1, 0);
+    rf_set_error("the question and its answer take %s tokens, but this model has room for %s%s. Ask for less",
+                 rf_grouped(needed).text, rf_grouped(config->max_tokens - cached).text,
+                 cached > 0 ? " after the cache" : "");
+    if (needed >= config->max_tokens) return rf_refuse("%s.", rf_last_error());
+    return rf_refuse("%s, or save the cache again with --truncate %d.", rf_last_error(),
+                     (int)(config->max_tokens - needed));
+}
+
+static rf_status check(const reading *r, const char *name, const rf_prompt *prompt) {
+    const int vocabulary = r->reader->config->vocabulary;
+    if (prompt->count <= (r->prelude.chat ? 0 : prompt->added)) return rf_refuse("%s is empty.", name);
+    RF_TRY(check_length(r, name, prompt));
+    for (int64_t i = 0; i < prompt->count; i++)
+        if (prompt->ids[i] < 0 || prompt->ids[i] >= vocabulary)
+            return rf_refuse("%s has the id %d at position %s, but this model's vocabulary has ids 0 to %d.", name,
+                             prompt->ids[i], rf_grouped(i).text, vocabulary - 1);
+    return RF_OK;
+}
+
+/* A misspelt name would otherwise change nothing, in silence. */
+static void warn_of_unread(reading *r, const json_t *kwargs) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    json_object_foreach((json_t *)kwargs, name, value) {
+        if (json_object_get(r->unread, name) || rf_tokenizer_chat_reads(r->reader->tokenizer, name)) continue;
+        json_object_set(r->unread, name, value);
+        rf_reader_note(r->reader, "warning: this model's chat template never reads \"%s\".", rf_shown_id(name).text);
+    }
+}
+
+static rf_status take_kwargs(reading *r, const json_t *kwargs, rf_prompt *prompt) {
+    if (json_object_size(kwargs) == 0) return RF_OK;
+    if (!prompt->chat && r->in_batch && kwargs == r->kwargs) return RF_OK; /* they are for the batch's chats */
+    if (!prompt->chat)
+        return rf_refuse(r->in_batch ? "\"chat_template_kwargs\" needs \"chat\": true, or --chat."
+                                     : "--chat-template-kwargs needs --chat.");
+    warn_of_unread(r, kwargs);
+    char *text = json_dumps(kwargs, JSON_SORT_KEYS | JSON_COMPACT);
+    if (!text) return rf_fail("out of host memory for the requests.");
+    prompt->kwargs_hash = XXH3_64bits(text, strlen(text));
+    free(text);
+    return RF_OK;
+}
+
+/* The ids stay those of transformers, and a document may well quote a chat. */
+static void warn_of_template(reading *r, const rf_request *request, const rf_prompt *prompt) {
+    const bool two_starts = !prompt->chat && prompt->lead == 1 && prompt->count > 1 && prompt->ids[1] == prompt->ids[0];
+    const bool two_turns =
+        prompt->chat && request->text.at && rf_holds_chat_turn(request->text.at, request->text.bytes);
+    if (r->warned_of_turn || !(two_starts || two_turns)) return;
+    r->warned_of_turn = true;
+    rf_reader_note(r->reader, "warning: %s %s.", request->name,
+                   two_starts ? "begins with the start token, and the tokenizer adds another"
+                              : "holds a chat's turns already. --chat spells them out as text, inside its own");
+}
+
+static rf_status find_turn_end(const reading *r, rf_prompt *prompt) {
+    prompt->turn_end.token = RF_NO_TOKEN;
+    if (prompt->generate == 0 || prompt->count == 0) return RF_OK;
+    RF_TRY(rf_reader_find_tokenizer(r->reader));
+    if (!r->reader->tokenizer) return RF_OK;
+    return rf_tokenizer_turn_end(r->reader->tokenizer, prompt->ids, prompt->count, prompt->chat, &prompt->turn_end);
+}
+
+static bool is_blank(rf_view text) {
+    for (size_t i = 0; i < text.bytes; i++)
+        if (!isspace((unsigned char)text.at[i])) return false;
+    return true;
+}
+
+/* A failed export, such as the form feeds of a scanned PDF, would get an answer about nothing. */
+static rf_status check_document(const reading *r, const rf_request *request) {
+    if (request->text.at ? request->text.bytes == 0 : request->ids && request->id_count == 0)
+        return rf_refuse("%s is empty.", request->name);
+    const bool for_questions = r->prelude.tokens == 0 && (request->question.bytes > 0 || r->prelude.saves);
+    if (for_questions && request->text.at && is_blank(request->text))
+        return rf_refuse("%s is empty but for white space.", request->name);
+    return RF_OK;
+}
+
+static rf_status add_request(void *context, const char *id, const rf_request *request) {
+    reading *r = context;
+    rf_prompts *prompts = r->prompts;
+    if (!request->text.at && !request->ids && request->question.bytes == 0 && !r->prelude.chat)
+        return rf_refuse(r->in_batch ? "it has no \"prompt\", \"ids\" or \"question\"."
+                                     : "give an input: --prompt, --prompt-file, --ids-file, --batch or --question.");
+    if (r->checks) RF_TRY(check_document(r, request));
+    if ((size_t)prompts->count == r->room)
+        prompts->at = rf_list_grow(prompts->at, &r->room, r->room + 1, sizeof *prompts->at);
+    if ((size_t)prompts->count == r->room) return rf_fail("out of host memory for the requests.");
+    rf_prompt *prompt = memset(&prompts->at[prompts->count++], 0, sizeof *prompt);
+    snprintf(prompt->id, sizeof prompt->id, "%s", id);
+
+    RF_TRY(rf_compose(r->reader, request, r->prelude, prompt));
+    RF_TRY(take_kwargs(r, request->kwargs, prompt));
+    warn_of_template(r, request, prompt);
+    RF_TRY(cut(r, prompt));
+    RF_TRY(find_turn_end(r, prompt));
+    if (prompt->cut > 0 && r->in_batch)
+        snprintf(r->cut_name, sizeof r->cut_name, "request '%s'", rf_shown_id(id).text);
+    else if (prompt->cut > 0)
+        snprintf(r->cut_name, sizeof r->cut_name, "%s", request->name);
+    return r->checks ? check(r, request->name, prompt) : RF_OK;
+}
+
+static rf_status add_file(reading *r, const char *id, const rf_input *input, rf_request request) {
+    const char *path = input->text_file ? input->text_file : input->ids_file;
+    char *file = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_read_text(path, input->encoding, &file, &bytes));
+    rf_encoding list = {0};
+    request.name = rf_file_name(path);
+    rf_status status = input->ids_file ? rf_parse_ids(request.name, file, bytes, &list) : RF_OK;
+    if (input->text_file) request.text = (rf_view){file, bytes};
+    request.ids = list.ids;
+    request.id_count = list.count;
+    if (status == RF_OK && r->checks && input->ids_file && list.count == 0)
+        status = rf_refuse("%s is empty.", request.name);
+    if (status == RF_OK) status = add_request(r, id, &request);
+    free(list.ids);
+    free(file);
+    return status;
+}
+
+static rf_status claim_id(reading *r, const char *given, char id[RF_ID_BYTES]) {
+    snprintf(id, RF_ID_BYTES, "%d", r->prompts->count);
+    if (given) RF_TRY(rf_copy_id(given, strlen(given), id));
+    if (json_object_get(r->named, id))
+        return rf_refuse("two requests have the id '%s'. Give each its own.", rf_shown_id(id).text);
+    return json_object_set_new(r->named, id, json_null()) == 0 ? RF_OK : rf_refuse("the id is not UTF-8.");
+}
+
+rf_status rf_parse_template_kwargs(const char *text, json_t **kwargs) {
+    json_error_t error;
+    *kwargs = text ? json_loads(text, JSON_REJECT_DUPLICATES, &error) : NULL;
+    if (!text || json_is_object(*kwargs)) return RF_OK;
+    rf_set_error("--chat-template-kwargs takes a JSON object, such as '{\"enable_thinking\": false}': %s.",
+                 *kwargs ? "this is a list" : error.text);
+    json_decref(*kwargs);
+    *kwargs = NULL;
+    return RF_BAD_INPUT;
+}
+
+static rf_status add_input(reading *r, const rf_input *input) {
+    if (!!input->text + !!input->text_file + !!input->ids_file + !!input->ids + !!input->batch_file > 1)
+        return rf_refuse("give only one input: --prompt, --prompt-file, --ids-file or --batch.");
+    if (input->generate < 0 || input->generate > RF_MOST_GENERATED)
+        return rf_refuse("--generate must be from 0 to %s, not %d.", rf_grouped(RF_MOST_GENERATED).text,
+                         input->generate);
+    json_decref(r->kwargs);
+    RF_TRY(rf_parse_template_kwargs(input->chat_template_kwargs, &r->kwargs));
+    const rf_request request = {.name = "the prompt",
+                                .text = rf_view_of(input->text),
+                                .ids = input->ids,
+                                .id_count = input->ids ? input->id_count : 0,
+                                .question = rf_view_of(input->question),
+                                .chat = input->chat,
+                                .kwargs = r->kwargs,
+                                .generate = input->generate};
+    r->in_batch = input->batch_file != NULL;
+    if (r->in_batch) return rf_read_batch_file(r->reader, input, &request, add_request, r);
+    char id[RF_ID_BYTES];
+    RF_TRY(claim_id(r, input->id, id));
+    return input->text_file || input->ids_file ? add_file(r, id, input, request) : add_request(r, id, &request);
+}
+
+static void note_cuts(const reading *r) {
+    int count = 0;
+    const rf_prompt *longest = NULL;
+    for (int i = 0; i < r->prompts->count; i++) {
+        const rf_prompt *prompt = &r->prompts->at[i];
+        count += prompt->cut > 0;
+        if (prompt->cut > (longest ? longest->cut : 0)) longest = prompt;
+    }
+    if (!longest) return;
+    const rf_label had = rf_grouped(longest->count + longest->cut), has = rf_grouped(longest->count);
+    if (count == 1)
+        rf_reader_note(r->reader, "%s has %s tokens; its %s is cut, to leave %s.", r->cut_name, had.text,
+                       side_names[r->side], has.text);
+    else
+        rf_reader_note(r->reader, "%s of the %s documents have their %s cut; the longest, from %s tokens to %s.",
+                       rf_grouped(count).text, rf_grouped(r->prompts->count).text, side_names[r->side], had.text,
+                       has.text);
+}
+
+static rf_status read_all(reading *r, const rf_input *inputs, int count, const rf_truncation *truncation) {
+    RF_TRY(read_truncation(r, truncation));
+    r->named = json_object();
+    r->unread = json_object();
+    rf_status status = RF_OK;
+    for (int i = 0; i < count && status == RF_OK; i++) {
+        status = add_input(r, &inputs[i]);
+        const bool has_file = inputs[i].text_file || inputs[i].ids_file || inputs[i].batch_file;
+        if (status != RF_OK && count > 1 && !has_file)
+            rf_set_error("input %d of %d: %s", i + 1, count, rf_last_error());
+    }
+    json_decref(r->named);
+    json_decref(r->unread);
+    json_decref(r->kwargs);
+    if (status == RF_OK) note_cuts(r);
+    return status;
+}
+
+rf_status rf_read_prompts(rf_reader *reader, const rf_input *inputs, int count, const rf_truncation *truncation,
+                          rf_prelude prelude, rf_prompts *prompts) {
+    *prompts = (rf_prompts){0};
+    return read_all(&(reading){reader, prelude, .checks = true, .prompts = prompts}, inputs, count, truncation);
+}
+
+rf_status rf_read_prompt(rf_reader *reader, const rf_input *input, const rf_truncation *truncation, rf_prompt *prompt) {
+    if (input->batch_file) return rf_refuse("a batch file cannot be tokenized as one prompt.");
+    rf_prompts prompts = {0};
+    const rf_status status = read_all(&(reading){reader, .prompts = &prompts}, input, 1, truncation);
+    if (prompts.count > 0) *prompt = prompts.at[0];
+    free(prompts.at);
+    return status;
+}
+
+void rf_prompts_free(rf_prompts *prompts) {
+    for (int i = 0; i < prompts->count; i++) free(prompts->at[i].ids);
+    free(prompts->at);
+    *prompts = (rf_prompts){0};
+}
+
+rf_status rf_reader_find_tokenizer(rf_reader *reader) {
+    if (reader->tokenizer || !reader->folder[0] || !rf_folder_has(reader->folder, "tokenizer.json")) return RF_OK;
+    return rf_tokenizer_open(reader->folder, &reader->tokenizer);
+}
+
+void rf_reader_close(rf_reader *reader) {
+    rf_tokenizer_close(reader->tokenizer);
+    reader->tokenizer = NULL;
+}

@@ -1,0 +1,63 @@
+/* From what a user gives to token ids. */
+#ifndef RF_RUNTIME_INPUT_PROMPT_H
+#define RF_RUNTIME_INPUT_PROMPT_H
+
+#include "model/checkpoint/config.h"
+#include "model/tokenizer/tokenizer.h"
+#include "ringfill.h"
+
+typedef struct {
+    const char *folder;      /* of the tokenizer; empty for a random: model */
+    const rf_config *config; /* needed only to truncate to fit, and to check prompts */
+    rf_callbacks callbacks;
+    rf_tokenizer *tokenizer; /* opened when the first text comes */
+    double load_seconds;
+} rf_reader;
+
+/* The KV cache that prompts follow, and whether they make one. */
+typedef struct {
+    int tokens;      /* 0 for none */
+    bool chat;       /* it ends inside the user's turn */
+    const void *ids; /* [tokens] of int32_t, not aligned */
+    bool saves;
+} rf_prelude;
+
+enum { RF_ID_BYTES = 256 };
+
+/* It holds no pointer but `ids`. */
+typedef struct {
+    char id[RF_ID_BYTES];
+    int32_t *ids;
+    int64_t count;
+    int64_t document; /* the first so many come before the question and the end of the turn, and go into a KV cache */
+    int64_t cut;      /* by truncation */
+    int added;        /* by the tokenizer or the template, round the text */
+    int lead;         /* of those, the ones before it */
+    int generate;
+    rf_turn_end turn_end; /* found where it generates */
+    bool chat;
+    uint64_t kwargs_hash; /* of the template's arguments; 0 without any */
+} rf_prompt;
+
+typedef struct {
+    rf_prompt *at;
+    int count;
+} rf_prompts;
+
+/* The requests of some inputs, in order, each checked against the model. Ids differ within each batch file, and among
+ * the other inputs. Free them after a failure too. */
+rf_status rf_read_prompts(rf_reader *reader, const rf_input *inputs, int count, const rf_truncation *truncation,
+                          rf_prelude prelude, rf_prompts *prompts);
+void rf_prompts_free(rf_prompts *prompts);
+
+/* Parses the text of --chat-template-kwargs. *kwargs is NULL if that is, and else the caller releases it. */
+rf_status rf_parse_template_kwargs(const char *text, json_t **kwargs);
+
+/* Opens reader->tokenizer if the model has one, and is no failure if it has none. */
+rf_status rf_reader_find_tokenizer(rf_reader *reader);
+
+/* One request that is not checked against the model. Zero it first, and free prompt->ids after a failure too. */
+rf_status rf_read_prompt(rf_reader *reader, const rf_input *input, const rf_truncation *truncation, rf_prompt *prompt);
+void rf_reader_close(rf_reader *reader);
+
+#endif

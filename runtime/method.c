@@ -1,0 +1,196 @@
+#include "runtime/method.h"
+
+#include <string.h>
+
+#include "base/sizes.h"
+#include "model/sparse/bsfa.h"
+#include "model/sparse/store.h"
+
+static void warn_of_length(const rf_engine *engine, const rf_method_setup *method, int calibrated, int tokens) {
+    const rf_choice *gate = &method->sparsity.mix.of[RF_GATE];
+    const bool bsfa = gate->method == rf_method_number("bsfa");
+    const int keep = (int)gate->keys[RF_BSFA_KEEP];
+    if (calibrated < tokens)
+        rf_engine_note(engine,
+                       "warning: %s was calibrated on %s tokens, and this prompt has %s. %s, so calibrate on longer "
+                       "samples for a sound result.",
+                       method->calibration.text, rf_grouped(calibrated).text, rf_grouped(tokens).text,
+                       bsfa ? "Later queries use its last thresholds" : "What it fitted may not hold there");
+    if (bsfa && keep >= (tokens - 1) / RF_BLOCK_ROWS * RF_TILES_PER_BLOCK)
+        rf_engine_note(
+            engine, "warning: at %s tokens no block has more than %d tiles to choose from, so bsfa:keep=%d drops none.",
+            rf_grouped(tokens).text, keep, keep);
+}
+
+/* ---- Choosing, on rank 0 ---- */
+
+typedef struct {
+    rf_engine *engine;
+    rf_sparsity asked;
+    bool one_for_all;
+    rf_store store;
+    rf_calibration *files; /* by the store's entries, each loaded when first chosen */
+    rf_method_setups *setups;
+} chooser;
+
+static rf_status add_setup(rf_method_setups *setups, const rf_sparsity *sparsity) {
+    rf_method_setup *longer = reallocarray(setups->at, (size_t)setups->count + 1, sizeof *longer);
+    if (!longer) return rf_fail("out of host memory for the methods.");
+    setups->at = longer;
+    rf_method_setup *setup = memset(&longer[setups->count++], 0, sizeof *setup);
+    setup->sparsity = *sparsity;
+    setup->name = rf_sparsity_describe(sparsity);
+    return RF_OK;
+}
+
+static bool has_same_gates(const rf_sparsity *a, const rf_sparsity *b, int layers) {
+    for (int layer = 0; layer < layers; layer++)
+        if (!rf_same_choice(&rf_layer_mix(a, layer)->of[RF_GATE], &rf_layer_mix(b, layer)->of[RF_GATE])) return false;
+    return true;
+}
+
+/* Sets *place to the setup for a prompt, which it adds if it is new. */
+static rf_status choose(chooser *c, int tokens, int *place) {
+    int entry = 0;
+    RF_TRY(rf_store_choose(&c->store, &c->asked, tokens, &entry));
+    const rf_path *path = &c->store.at[entry].path;
+    rf_calibration *file = &c->files[entry];
+    if (!file->thresholds) RF_TRY(rf_calibration_load(path->text, c->engine->model, file));
+    rf_sparsity sparsity = c->asked;
+    RF_TRY(rf_calibration_settle(file, path->text, c->one_for_all ? INT_MAX : tokens, &sparsity));
+
+    for (*place = 0; *place < c->setups->count; ++*place) {
+        const rf_method_setup *setup = &c->setups->at[*place];
+        if (strcmp(setup->calibration.text, path->text) == 0 &&
+            has_same_gates(&setup->sparsity, &sparsity, file->layers))
+            return RF_OK;
+    }
+    RF_TRY(add_setup(c->setups, &sparsity));
+    rf_method_setup *setup = &c->setups->at[*place];
+    setup->calibration = *path;
+    setup->hash = rf_hex(rf_calibration_hash(file));
+    RF_TRY(rf_calibration_tables(file, path->text, &sparsity, &setup->tables));
+    warn_of_length(c->engine, setup, file->length, tokens);
+    return RF_OK;
+}
+
+static int compare_lengths(const void *a, const void *b, void *tokens) {
+    return ((const int *)tokens)[*(const int *)b] - ((const int *)tokens)[*(const int *)a];
+}
+
+/* From the longest prompt down, so that each setup's warnings are about its longest. order: [prompts] of scratch. */
+static rf_status choose_each(chooser *c, const rf_method_options *options, const int *tokens, int prompts, int *order) {
+    RF_TRY(rf_store_open(c->engine->model, options->calibration, &c->store));
+    RF_TRY(rf_store_narrow(&c->store, options->begun_with));
+    RF_TRY(RF_NEW(c->files, c->store.count));
+    for (int i = 0; i < prompts; i++) order[i] = i;
+    qsort_r(order, (size_t)prompts, sizeof *order, compare_lengths, (void *)tokens);
+    for (int i = 0; i < prompts; i++)
+        RF_TRY(choose(c, tokens[order[c->one_for_all ? 0 : i]], &c->setups->of_prompt[order[i]]));
+    return RF_OK;
+}
+
+static rf_status choose_all(chooser *c, const rf_method_options *options, const int *tokens, int prompts) {
+    int *order = NULL;
+    RF_TRY(RF_NEW(order, prompts));
+    const rf_status status = choose_each(c, options, tokens, prompts, order);
+    for (int i = 0; c->files && i < c->store.count; i++) rf_calibration_free(&c->files[i]);
+    free(c->files);
+    rf_store_close(&c->store);
+    free(order);
+    return status;
+}
+
+/* ---- On every rank ---- */
+
+static rf_status share_tables(rf_world *world, rf_method_setup *method) {
+    rf_method_table *first = method->tables.at;
+    RF_TRY(rf_broadcast(world, 0, method, sizeof *method));
+    rf_method_table *end = first + method->tables.count;
+    for (rf_method_table *table = first; table < end && world->rank != 0; table++) table->values = NULL;
+    for (rf_method_table *table = first; table < end; table++) {
+        RF_TRY(rf_agree(world, table->values ? RF_OK : RF_NEW(table->values, rf_method_table_values(table))));
+        RF_TRY(rf_broadcast(world, 0, table->values, rf_method_table_values(table) * sizeof(float)));
+    }
+    return RF_OK;
+}
+
+static rf_status bind(rf_engine *engine, rf_method_setup *method) {
+    for (rf_method_table *t = method->tables.at; t < method->tables.at + method->tables.count; t++)
+        RF_TRY(rf_device_copy_of(engine->device, t->values, rf_method_table_values(t) * sizeof(float), &t->on_device));
+    if (rf_sparsity_bind(&method->sparsity, &method->tables, &engine->model->config) == RF_OK) return RF_OK;
+    return rf_refuse("%s: %s", method->calibration.text, rf_last_error());
+}
+
+static rf_status share_setups(rf_world *world, int prompts, rf_method_setups *setups) {
+    int count = setups->count;
+    RF_TRY(rf_broadcast(world, 0, &count, sizeof count));
+    RF_TRY(rf_broadcast(world, 0, setups->of_prompt, (size_t)prompts * sizeof *setups->of_prompt));
+    RF_TRY(rf_agree(world, world->rank == 0 ? RF_OK : RF_NEW(setups->at, count)));
+    setups->count = count;
+    for (int i = 0; i < count; i++) RF_TRY(share_tables(world, &setups->at[i]));
+    return RF_OK;
+}
+
+/* All but the binding, so that a setup may still move. */
+static rf_status read_setups(rf_engine *engine, const rf_method_options *o, const int *tokens, int prompts,
+                             rf_method_setups *setups) {
+    rf_world *world = &engine->world;
+    chooser c = {.engine = engine, .one_for_all = o->one_for_all, .setups = setups};
+    *setups = (rf_method_setups){0};
+    RF_TRY(rf_agree_on(world, "--attention", o->attention));
+    RF_TRY(rf_agree_on(world, "--prune", o->prune));
+    RF_TRY(rf_agree_on(world, "--calibration", o->calibration));
+    RF_TRY(rf_sparsity_parse(o->attention, &c.asked));
+    RF_TRY(rf_sparsity_prune(o->prune, &c.asked));
+    RF_TRY(rf_agree(world, RF_NEW(setups->of_prompt, prompts)));
+    if (!rf_sparsity_calibrated(&c.asked)) {
+        if (o->calibration)
+            rf_engine_note(engine, "%s attention does not use --calibration; add --attention bsfa.",
+                           rf_sparsity_describe(&c.asked).text);
+        return rf_agree(world, add_setup(setups, &c.asked));
+    }
+    if (!o->dry) RF_TRY(rf_engine_hash_weights(engine));
+    RF_TRY(rf_agree(world, world->rank == 0 ? choose_all(&c, o, tokens, prompts) : RF_OK));
+    return share_setups(world, prompts, setups);
+}
+
+rf_status rf_setups_open(rf_engine *engine, const rf_method_options *options, const int *tokens, int prompts,
+                         rf_method_setups *setups) {
+    RF_TRY(read_setups(engine, options, tokens, prompts, setups));
+    for (int i = 0; i < setups->count; i++) RF_TRY(rf_agree(&engine->world, bind(engine, &setups->at[i])));
+    return RF_OK;
+}
+
+void rf_setups_close(rf_engine *engine, rf_method_setups *setups) {
+    for (int i = 0; setups->at && i < setups->count; i++) rf_method_close(engine, &setups->at[i]);
+    free(setups->at);
+    free(setups->of_prompt);
+    *setups = (rf_method_setups){0};
+}
+
+rf_status rf_method_open(rf_engine *engine, const char *attention, const char *calibration, int tokens,
+                         rf_method_setup *method) {
+    const rf_method_options options = {.attention = attention, .calibration = calibration};
+    rf_method_setups setups;
+    const rf_status status = read_setups(engine, &options, &tokens, 1, &setups);
+    memset(method, 0, sizeof *method);
+    if (status == RF_OK && setups.count > 0) *method = setups.at[--setups.count];
+    rf_setups_close(engine, &setups);
+    return status == RF_OK ? rf_agree(&engine->world, bind(engine, method)) : status;
+}
+
+rf_status rf_method_adopt(rf_engine *engine, const char *attention, const rf_calibration *calibration, int tokens,
+                          rf_method_setup *method) {
+    const char *name = "the new calibration";
+    memset(method, 0, sizeof *method);
+    RF_TRY(rf_sparsity_parse(attention, &method->sparsity));
+    RF_TRY(rf_calibration_settle(calibration, name, tokens, &method->sparsity));
+    RF_TRY(rf_calibration_tables(calibration, name, &method->sparsity, &method->tables));
+    return bind(engine, method);
+}
+
+void rf_method_close(rf_engine *engine, rf_method_setup *method) {
+    for (int i = 0; i < method->tables.count; i++) rf_device_free(engine->device, &method->tables.at[i].on_device);
+    rf_tables_free(&method->tables);
+}

@@ -1,0 +1,182 @@
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "model/tokenizer/lists.h"
+#include "runtime/run/job.h"
+
+static const char REPLACEMENT[] = "\xef\xbf\xbd"; /* U+FFFD */
+
+/* Rank 0 has its tokenizer by now. The others need one only to see a turn end in ordinary tokens. */
+static rf_status prepare(rf_run_job *job) {
+    bool generates = false, reads = false;
+    for (const rf_prompt *prompt = job->prompts.at; prompt < job->prompts.at + job->prompts.count; prompt++) {
+        generates = generates || prompt->generate > 0;
+        reads = reads || prompt->turn_end.text[0];
+    }
+    if (reads) RF_TRY(rf_reader_find_tokenizer(&job->engine->reader));
+    if (reads && !job->engine->reader.tokenizer)
+        return rf_refuse("this chat needs tokenizer.json on every host, and %s has none.", job->engine->reader.folder);
+    if (!generates || job->engine->world.rank != 0) return RF_OK;
+    return rf_generation_read(job->engine->model->folder.text, &job->generation);
+}
+
+rf_status rf_answers_prepare(rf_run_job *job) {
+    rf_world *world = &job->engine->world;
+    RF_TRY(rf_agree(world, prepare(job)));
+    return rf_broadcast(world, 0, &job->generation, sizeof job->generation);
+}
+
+/* A zero byte would end the text in C, so it reads as U+FFFD. */
+static rf_status decode(const rf_tokenizer *tokenizer, const int32_t *ids, int count, char **text) {
+    char *raw = NULL;
+    size_t bytes = 0;
+    RF_TRY(rf_tokenizer_decode(tokenizer, ids, count, &raw, &bytes));
+    rf_chars whole = {0};
+    rf_status status =
+        rf_chars_append_replaced(&whole, (rf_view){raw, bytes}, (rf_view){"", 1}, rf_view_of(REPLACEMENT));
+    if (status == RF_OK) status = RF_PUSH(&whole, '\0');
+    free(raw);
+    if (status != RF_OK) free(whole.at);
+    *text = status == RF_OK ? whole.at : NULL;
+    return status;
+}
+
+/* The text of part of a request's answer, up to its turn's end, and without end tokens and special ones. */
+static rf_status spell(const rf_run_job *job, int request, const int32_t *ids, int count, char **text) {
+    const rf_tokenizer *tokenizer = job->engine->reader.tokenizer;
+    if (!tokenizer) return RF_NEW(*text, 1);
+    const rf_turn_end *end = &job->prompts.at[request].turn_end;
+    int32_t *words = NULL;
+    int kept = 0;
+    RF_TRY(RF_NEW(words, count));
+    for (const int32_t *id = ids; id < ids + count; id++) {
+        const bool ends = rf_ends_answer(&job->generation, end->token, *id);
+        if (!ends && !rf_tokenizer_is_special(tokenizer, *id)) words[kept++] = *id;
+    }
+    const rf_status status = decode(tokenizer, words, kept, text);
+    free(words);
+    char *marker = status == RF_OK && end->text[0] ? strstr(*text, end->text) : NULL;
+    if (marker) *marker = '\0';
+    return status;
+}
+
+/* How many of a text's last bytes may be the start of a marker. */
+static size_t marker_begun(rf_view text, const char *marker) {
+    size_t bytes = strlen(marker);
+    while (bytes > 0 && !rf_view_ends(text, (rf_view){marker, bytes})) bytes--;
+    return bytes;
+}
+
+/* Shows what the answer has gained. A token may end inside a character, which reads as U+FFFD until its other bytes
+ * come, and its text can depend on the token before. So the text is spelled from the last but one place at which it was
+ * whole. */
+static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool ended) {
+    const rf_callbacks *callbacks = &job->engine->callbacks;
+    if (job->batch || job->engine->world.rank != 0 || !callbacks->text || count == 0) return RF_OK;
+    char *text = NULL;
+    RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
+    const size_t length = strlen(text);
+    size_t end = length - (ended ? 0 : marker_begun((rf_view){text, length}, job->prompts.at[0].turn_end.text));
+    while (!ended && end >= 3 && memcmp(text + end - 3, REPLACEMENT, 3) == 0) end -= 3;
+    const bool grew = end > job->streamed.bytes;
+    text[end] = '\0';
+    if (grew) callbacks->text(text + job->streamed.bytes, callbacks->user);
+    if (grew) job->streamed.bytes = end;
+    free(text);
+    if (!grew || end < length) return RF_OK;
+
+    job->streamed.first = job->streamed.whole;
+    job->streamed.whole = count;
+    RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
+    job->streamed.bytes = strlen(text);
+    free(text);
+    return RF_OK;
+}
+
+typedef struct {
+    rf_run_job *job;
+    const rf_pack *pack;
+    rf_answer *answers;
+    void (*stepped)(void *);
+    void *context;
+} listener;
+
+static rf_status stop_at_marker(const rf_run_job *job, int request, rf_answer *answer) {
+    const char *marker = job->prompts.at[request].turn_end.text;
+    const int last = (int)rf_min(answer->count, (int64_t)strlen(marker)); /* a token holds at least a byte */
+    if (last == 0) return RF_OK;
+    char *text = NULL;
+    RF_TRY(decode(job->engine->reader.tokenizer, answer->ids + answer->count - last, last, &text));
+    answer->stopped = strstr(text, marker) != NULL;
+    free(text);
+    return RF_OK;
+}
+
+static rf_status hear_step(void *context) {
+    const listener *to = context;
+    for (int s = 0; s < to->pack->sequence_count; s++)
+        RF_TRY(stop_at_marker(to->job, to->pack->sequences[s].request, &to->answers[s]));
+    to->stepped(to->context);
+    return stream(to->job, to->answers[0].ids, to->answers[0].count, false);
+}
+
+/* Reading the weights sets the pace of a step, so the seat that projects fastest leads. */
+static int choose_leader(const rf_run_job *job, const rf_group *group) {
+    const rf_power *powers = job->engine->powers;
+    int leader = 0;
+    for (int seat = 1; seat < group->seats; seat++)
+        if (powers[group->ranks[seat]].projection > powers[group->ranks[leader]].projection) leader = seat;
+    return leader;
+}
+
+static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, listener *to) {
+    rf_answer *answers = to->answers;
+    bool any = false;
+    for (int s = 0; s < pass->pack.sequence_count; s++) {
+        const rf_sequence *sequence = &pass->pack.sequences[s];
+        RF_TRY(RF_NEW(answers[s].ids, sequence->generate));
+        replies[s].generated_ids = answers[s].ids;
+        answers[s].turn_end = job->prompts.at[sequence->request].turn_end.token;
+        any = any || sequence->generate > 0;
+    }
+    if (!any) return RF_OK;
+
+    RF_TRY(rf_decode(&(rf_decoder){&pass->prefill, &pass->group, choose_leader(job, &pass->group), &job->generation,
+                                   answers, hear_step, to}));
+    for (int s = 0; s < pass->pack.sequence_count; s++) {
+        replies[s].generated_count = answers[s].count;
+        if (answers[s].count > 0) replies[s].next_token = answers[s].ids[0]; /* a penalty may have changed it */
+    }
+    return RF_OK;
+}
+
+rf_status rf_answers_generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, void (*stepped)(void *),
+                              void *context) {
+    const double start = rf_now();
+    rf_answer *answers = NULL;
+    RF_TRY(RF_NEW(answers, pass->pack.sequence_count));
+    const rf_status status = generate(job, pass, replies, &(listener){job, &pass->pack, answers, stepped, context});
+    free(answers);
+    if (pass->pack.generated > 0) job->account.generate_seconds += rf_now() - start;
+    return status;
+}
+
+rf_status rf_answers_spell(rf_run_job *job, int request) {
+    const rf_tokenizer *tokenizer = job->engine->reader.tokenizer;
+    const rf_prompt *prompt = &job->prompts.at[request];
+    rf_reply *reply = &rf_result_replies(job->result)[request];
+    char *text = NULL, *next = NULL;
+    RF_TRY(spell(job, request, reply->generated_ids, reply->generated_count, &text));
+    reply->text = text;
+    RF_TRY(stream(job, reply->generated_ids, reply->generated_count, true));
+    if (tokenizer) RF_TRY(decode(tokenizer, &reply->next_token, 1, &next));
+    reply->next_text = next;
+    reply->cut_tokens = prompt->cut;
+    if (job->methods.count > 1) {
+        reply->attention = strdup(rf_request_method(job, request)->name.text);
+        reply->calibration_hash = strdup(rf_request_method(job, request)->hash.text);
+    }
+    reply->id = strdup(prompt->id);
+    return reply->id ? RF_OK : rf_fail("out of host memory for the results.");
+}

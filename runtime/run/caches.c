@@ -1,0 +1,264 @@
+/* --kv-in and --kv-out. */
+#include <ctype.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "runtime/input/request.h"
+#include "runtime/run/job.h"
+
+rf_status rf_cache_open(rf_run_job *job) {
+    rf_world *world = &job->engine->world;
+    if (!job->options->kv_in) return RF_OK;
+    RF_TRY(rf_agree(world, rf_kv_open(job->options->kv_in, job->engine->model, &job->cache)));
+    return rf_agree_on(world, "the contents of --kv-in", rf_hex(rf_kv_identity(&job->cache)).text);
+}
+
+rf_status rf_cache_verify(rf_run_job *job) {
+    rf_world *world = &job->engine->world;
+    if (!job->cache.file) return RF_OK;
+    const double start = rf_now();
+    RF_TRY(rf_agree(world, rf_kv_check_model(&job->cache, job->engine->model)));
+    uint64_t checksum = rf_kv_checksum(&job->cache, world->rank, world->size);
+    RF_TRY(rf_agree(world, rf_safetensors_unchanged(job->cache.file)));
+    RF_TRY(rf_all_sum(world, &checksum, 1, MPI_UINT64_T));
+    job->engine->load_seconds += rf_now() - start;
+    return rf_kv_verify(&job->cache, checksum);
+}
+
+/* Any id gives a name of its own inside the folder: other characters are written as %XX, and a long one ends in a hash.
+ */
+static rf_status cache_path(const rf_run_job *job, int request, rf_path *path) {
+    enum { LONGEST = 180 };
+    if (!job->batch) return rf_path_format(path, "%s", job->options->kv_out);
+    const char *id = job->prompts.at[request].id;
+    char name[LONGEST + 32] = "";
+    const unsigned char *next = (const unsigned char *)id;
+    for (int used = 0; *next && (used < LONGEST || (*next & 0xc0) == 0x80); next++) {
+        const bool plain =
+            isalnum(*next) || *next >= 0x80 || *next == '_' || (used > 0 && (*next == '.' || *next == '-'));
+        used += snprintf(name + used, 4, plain ? "%c" : "%%%02X", *next);
+    }
+    return rf_path_format(path, "%s/%s%s%s.safetensors", job->options->kv_out, name, *next ? "~" : "",
+                          *next ? rf_hex(XXH3_64bits(id, strlen(id))).text : "");
+}
+
+/* A lone request's cache may replace the one that it continues. */
+static rf_status guard_lone_cache(const rf_run_options *o, rf_guard *guard) {
+    const bool in_place = o->kv_in && rf_same_file(o->kv_in, o->kv_out);
+    if (in_place && o->resume)
+        return rf_refuse("--resume could add the input to %s twice. Give --kv-out another file than --kv-in.",
+                         o->kv_in);
+    if (!in_place) RF_TRY(rf_guard_input(guard, "--kv-in", o->kv_in));
+    return rf_guard_output(guard, "--kv-out", o->kv_out);
+}
+
+rf_status rf_caches_guard(const rf_run_job *job, rf_guard *guard) {
+    const rf_run_options *o = job->options;
+    if (!o->kv_out) return rf_guard_input(guard, "--kv-in", o->kv_in);
+    if (!o->kv_out[0] || strcmp(o->kv_out, "-") == 0)
+        return rf_refuse("--kv-out takes a file, or for a batch a folder.");
+    for (const rf_prompt *prompt = job->prompts.at; prompt < job->prompts.at + job->prompts.count; prompt++)
+        if (job->cache.tokens + prompt->document == 0)
+            return rf_refuse("--kv-out saves the document and not the question, but request %s has no document.",
+                             rf_shown_id(prompt->id).text);
+    if (!job->batch) return guard_lone_cache(o, guard);
+
+    RF_TRY(rf_guard_input(guard, "--kv-in", o->kv_in));
+    RF_TRY(rf_make_folders(o->kv_out));
+    for (int request = 0; request < job->prompts.count; request++) {
+        const rf_shown id = rf_shown_id(job->prompts.at[request].id);
+        rf_path path, name;
+        RF_TRY(cache_path(job, request, &path));
+        if (o->kv_in && rf_same_file(path.text, o->kv_in))
+            return rf_refuse("request %s would replace %s, the cache that all follow. Give --kv-out another folder.",
+                             id.text, path.text);
+        RF_TRY(rf_path_format(&name, "the --kv-out of request %s", id.text));
+        RF_TRY(rf_guard_output(guard, name.text, path.text));
+    }
+    return RF_OK;
+}
+
+/* "A then B", without an empty step or one that repeats the last. NULL if memory runs out. */
+static char *after(const char *earlier, const char *step) {
+    if (!earlier || !earlier[0]) return strdup(step);
+    const char *space = strrchr(earlier, ' '), *last = space ? space + 1 : earlier;
+    if (!step[0] || strcmp(last, step) == 0) return strdup(earlier);
+    char *both = NULL;
+    return asprintf(&both, "%s then %s", earlier, step) < 0 ? NULL : both;
+}
+
+/* All that is known of a request's cache before it is computed. The target points into the label, which the caller
+ * frees after a failure too. */
+static rf_status describe(const rf_run_job *job, int request, rf_cache_label *label, rf_kv_target *target) {
+    const rf_prompt *prompt = &job->prompts.at[request];
+    const bool grows = prompt->document > 0;
+    rf_provenance origin = rf_request_provenance(job, request);
+    label->attention = after(job->cache.origin.attention, grows ? origin.attention : "");
+    label->calibration_hash = after(job->cache.origin.calibration_hash, grows ? origin.calibration_hash : "");
+    origin.attention = label->attention;
+    origin.calibration_hash = label->calibration_hash;
+    *target = (rf_kv_target){.model = job->engine->model,
+                             .path = label->path.text,
+                             .origin = origin,
+                             .chat = prompt->chat,
+                             .tokens = job->cache.tokens + (int)prompt->document};
+    if (!label->attention || !label->calibration_hash) return rf_fail("out of host memory for a cache.");
+    return cache_path(job, request, &label->path);
+}
+
+static void free_label(rf_cache_label *label) {
+    free(label->attention);
+    free(label->calibration_hash);
+}
+
+/* The head of a chat's template is passed over, as in a result's digest: it may hold the day's date. */
+static bool holds_ids(const rf_run_job *job, const rf_prompt *prompt, const rf_kv_source *saved) {
+    const size_t width = sizeof *prompt->ids, own = (size_t)(prompt->document - prompt->lead) * width;
+    const size_t cached = (size_t)job->cache.tokens * width, all = (size_t)saved->tokens * width;
+    if (all != cached + (size_t)prompt->document * width) return false;
+    return (cached == 0 || memcmp(saved->ids, job->cache.ids, cached) == 0) &&
+           memcmp((const char *)saved->ids + all - own, prompt->ids + prompt->lead, own) == 0;
+}
+
+static bool is_saved(const rf_run_job *job, int request) {
+    rf_cache_label label = {0};
+    rf_kv_target wanted;
+    rf_kv_source saved = {0};
+    const bool sound = describe(job, request, &label, &wanted) == RF_OK &&
+                       rf_kv_open(wanted.path, wanted.model, &saved) == RF_OK &&
+                       rf_provenance_check(wanted.path, saved.origin, wanted.origin) == RF_OK &&
+                       saved.chat == wanted.chat && holds_ids(job, &job->prompts.at[request], &saved) &&
+                       rf_kv_verify(&saved, rf_kv_checksum(&saved, 0, 1)) == RF_OK;
+    rf_kv_close(&saved);
+    free_label(&label);
+    return sound;
+}
+
+/* The ranks take the requests in turn. */
+rf_status rf_caches_confirm(const rf_run_job *job, bool *done) {
+    rf_world *world = &job->engine->world;
+    if (!job->options->kv_out || !job->options->resume) return RF_OK;
+    uint8_t *saved = NULL;
+    rf_status status = rf_agree(world, RF_NEW(saved, job->prompts.count));
+    if (status == RF_OK && saved) {
+        for (int i = world->rank; i < job->prompts.count; i += world->size) saved[i] = done[i] && is_saved(job, i);
+        status = rf_all_sum(world, saved, (size_t)job->prompts.count, MPI_UINT8_T);
+        for (int i = 0; i < job->prompts.count; i++) done[i] = saved[i];
+    }
+    free(saved);
+    return status;
+}
+
+static void record(rf_saving *saving, rf_status status) {
+    if (saving->status != RF_OK || status == RF_OK) return;
+    saving->status = status;
+    snprintf(saving->message, sizeof saving->message, "%s", rf_last_error());
+}
+
+static rf_status outcome(const rf_saving *saving) {
+    if (saving->status != RF_OK) rf_set_error("%s", saving->message);
+    return saving->status;
+}
+
+static rf_status create(const rf_run_job *job, const rf_prompt *prompt, rf_kv_target *target) {
+    const size_t cached = (size_t)job->cache.tokens;
+    int32_t *ids = NULL;
+    RF_TRY(RF_NEW(ids, target->tokens));
+    if (cached > 0) memcpy(ids, job->cache.ids, cached * sizeof *ids);
+    memcpy(ids + cached, prompt->ids, (size_t)prompt->document * sizeof *ids);
+    const rf_status status = rf_kv_create(target, ids);
+    free(ids);
+    return status;
+}
+
+static rf_status open_targets(const rf_run_job *job, const rf_pass *pass, rf_saving *saving) {
+    const rf_group *group = &pass->group;
+    const size_t row_bytes = rf_kv_row_bytes(pass->prefill.config, pass->prefill.device->dtype);
+    RF_TRY(RF_NEW(saving->targets, pass->pack.sequence_count));
+    RF_TRY(RF_NEW(saving->labels, pass->pack.sequence_count));
+    RF_TRY(RF_NEW(saving->rows, (size_t)pass->route.own_rows * row_bytes));
+    while (saving->count < pass->pack.sequence_count) {
+        const int request = pass->pack.sequences[saving->count].request;
+        const rf_prompt *prompt = &job->prompts.at[request];
+        rf_cache_label *label = &saving->labels[saving->count];
+        rf_kv_target *target = &saving->targets[saving->count++];
+        record(saving, describe(job, request, label, target));
+        if (group->seat == 0 && saving->status == RF_OK) record(saving, create(job, prompt, target));
+        if (saving->status != RF_OK) target->place.offset = 0;
+        RF_TRY(rf_group_broadcast(group, 0, &target->place, sizeof target->place));
+        if (target->place.offset > 0 && saving->status == RF_OK) record(saving, rf_kv_join(target));
+    }
+    return RF_OK;
+}
+
+rf_status rf_saving_open(const rf_run_job *job, const rf_pass *pass, rf_saving *saving) {
+    *saving = (rf_saving){.pass = pass};
+    if (!job->options->kv_out || open_targets(job, pass, saving) == RF_OK) return outcome(saving);
+    pass->group.world->broken = true;
+    return RF_FAILED;
+}
+
+void rf_saving_layer(rf_saving *saving, int layer) {
+    const rf_prefill *prefill = &saving->pass->prefill;
+    const rf_route *route = prefill->route;
+    const rf_tensor kv = rf_layer_kv(&prefill->space, layer);
+    const size_t bytes = (size_t)route->own_rows * rf_kv_row_bytes(prefill->config, kv.dtype);
+    if (saving->count == 0 || bytes == 0) return;
+    record(saving, prefill->device->ops->download(prefill->device, saving->rows, kv.data, bytes));
+    for (int s = 0; s < saving->count && saving->status == RF_OK; s++)
+        record(saving,
+               rf_kv_write(&saving->targets[s], layer, s, route->own, route->own_blocks, kv.dtype, saving->rows));
+}
+
+/* A request whose result is not finite fails by itself, and just gets no cache. */
+static bool is_wanted(const rf_saving *saving, const rf_reply *reply) {
+    return rf_reply_check(reply, saving->pass->prefill.device->dtype) == RF_OK;
+}
+
+static rf_status refuse_infinity(const rf_kv_target *target) {
+    return rf_fail("cannot save %s: a key or value is not finite in %s, the checkpoint's type.%s", target->path,
+                   rf_dtype_name(target->model->dtype),
+                   target->model->dtype == RF_F16 ? " Use a bf16 checkpoint." : "");
+}
+
+static rf_status commit(rf_saving *saving, const rf_reply *replies, bool *saved, uint64_t *checksums) {
+    const rf_group *group = &saving->pass->group;
+    bool infinite[RF_MOST_PACKED];
+    for (int s = 0; s < saving->count; s++) infinite[s] = !saving->targets[s].finite;
+    for (int s = 0; s < saving->count && saving->status == RF_OK; s++) record(saving, rf_kv_leave(&saving->targets[s]));
+    bool spoilt = saving->status != RF_OK;
+    RF_TRY(rf_group_share(group, &spoilt, sizeof spoilt));
+    RF_TRY(rf_group_share(group, infinite, (size_t)saving->count * sizeof *infinite));
+    for (int s = 0; s < saving->count && !spoilt; s++) {
+        rf_kv_target *target = &saving->targets[s];
+        uint64_t sum = target->checksum;
+        RF_TRY(rf_group_gather(group, 0, &sum, checksums, sizeof sum));
+        for (int seat = 1; seat < group->seats; seat++) sum += checksums[seat];
+        if (group->seat == 0 && saving->status == RF_OK && is_wanted(saving, &replies[s]))
+            record(saving, infinite[s] ? refuse_infinity(target) : rf_kv_commit(target, sum));
+    }
+    *saved = !spoilt && saving->status == RF_OK;
+    return RF_OK;
+}
+
+rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved) {
+    if (saving->count == 0) return RF_OK;
+    uint64_t *checksums = NULL;
+    rf_status status = RF_NEW(checksums, saving->pass->group.seats);
+    if (status == RF_OK) status = commit(saving, replies, saved, checksums);
+    free(checksums);
+    if (status != RF_OK) saving->pass->group.world->broken = true;
+    return status != RF_OK ? status : outcome(saving);
+}
+
+void rf_saving_close(rf_saving *saving) {
+    for (int s = 0; s < saving->count; s++) {
+        rf_kv_discard(&saving->targets[s]);
+        free_label(&saving->labels[s]);
+    }
+    free(saving->targets);
+    free(saving->labels);
+    free(saving->rows);
+}

@@ -1,0 +1,138 @@
+/* One call of rf_run, as the files of this folder share it. */
+#ifndef RF_RUNTIME_RUN_JOB_H
+#define RF_RUNTIME_RUN_JOB_H
+
+#include "base/log.h"
+#include "dist/mail.h"
+#include "model/decode.h"
+#include "runtime/result.h"
+
+typedef struct {
+    rf_engine *engine;
+    const rf_run_options *options;
+    bool batch;
+    bool dry; /* it is only checked */
+
+    rf_kv_source cache; /* its file is NULL without --kv-in */
+    rf_prompts prompts;
+    rf_method_setups methods; /* the first is the longest request's */
+    rf_generation generation;
+    rf_grouping grouping;
+    rf_power *powers;
+    rf_agenda agenda;
+
+    rf_account account;
+    rf_timeline timeline; /* all tasks' spans, for a trace */
+    rf_mail mail;
+
+    /* On rank 0, where a request is done once its reply has an id. */
+    rf_result *result;
+    rf_guard guard;
+    rf_log journal;
+    json_t *earlier; /* from each request's id to its last line in the journal, or null */
+    struct {
+        int first, whole; /* tokens: where its text is spelled from, and where a character last ended */
+        size_t bytes;     /* of that text, shown so far */
+    } streamed;           /* of a lone request */
+} rf_run_job;
+
+static inline const rf_method_setup *rf_request_method(const rf_run_job *job, int request) {
+    return &job->methods.at[job->methods.of_prompt[request]];
+}
+
+/* ---- run.c ---- */
+
+/* The weights, RoPE, method and calibration that a request runs with. */
+rf_provenance rf_request_provenance(const rf_run_job *job, int request);
+
+/* ---- plan.c ---- */
+
+/* Makes the agenda of the requests that are not done. Every rank comes to the same one, or the same refusal. missing:
+ * [requests], scratch. */
+rf_status rf_run_plan(rf_run_job *job, const bool *done, rf_sequence *missing);
+
+/* ---- tasks.c ---- */
+
+/* Collective. Runs the agenda, and leaves the replies on rank 0. A rank that is told to stop is no failure here. */
+rf_status rf_run_tasks(rf_run_job *job);
+
+/* ---- answers.c ---- */
+
+/* Collective. Reads how the model chooses tokens and stops, if any request generates. */
+rf_status rf_answers_prepare(rf_run_job *job);
+
+/* Collective over the pass's ring. Sets the replies' generated ids, and calls `stepped` after each token. */
+rf_status rf_answers_generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, void (*stepped)(void *),
+                              void *context);
+
+/* On rank 0. Gives a reply its request's id and its texts, and so makes it done. */
+rf_status rf_answers_spell(rf_run_job *job, int request);
+
+/* ---- caches.c ---- */
+
+/* Collective. Opens --kv-in on every rank, and checks its header. */
+rf_status rf_cache_open(rf_run_job *job);
+
+/* Collective, once the weights are hashed. Checks the rest of it. */
+rf_status rf_cache_verify(rf_run_job *job);
+
+/* On rank 0. Tells the guard of --kv-in and of each request's --kv-out, and makes a batch's folder. */
+rf_status rf_caches_guard(const rf_run_job *job, rf_guard *guard);
+
+/* Collective. Clears done[] for the requests whose cache is not in --kv-out, whole, and their own. */
+rf_status rf_caches_confirm(const rf_run_job *job, bool *done);
+
+/* What the cache of a request is to say of itself: the methods and calibrations of --kv-in, then its own. */
+typedef struct {
+    rf_path path;
+    char *attention, *calibration_hash;
+} rf_cache_label;
+
+/* The files that a pass writes, one for each sequence. After an error this rank writes no more, and keeps the message.
+ */
+typedef struct {
+    const rf_pass *pass;
+    int count;
+    rf_kv_target *targets;
+    rf_cache_label *labels;
+    char *rows; /* a layer's, on the host */
+    rf_status status;
+    char message[RF_MESSAGE_BYTES];
+} rf_saving;
+
+/* `open` and `commit` are collective over the pass's ring. All three give this rank's own status. */
+rf_status rf_saving_open(const rf_run_job *job, const rf_pass *pass, rf_saving *saving);
+void rf_saving_layer(rf_saving *saving, int layer);
+rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved); /* of those that are finite */
+void rf_saving_close(rf_saving *saving);
+
+/* ---- logits.c ---- */
+
+/* On rank 0, once all requests are done. */
+rf_status rf_logits_write(const rf_run_job *job);
+
+/* ---- journal.c: --results-out, on rank 0 ---- */
+
+/* Locks the file, and reads its lines for the job's requests into job->earlier. */
+rf_status rf_journal_open(rf_run_job *job);
+
+/* An object whose keys are the hashes of the calibrations that those lines' job had. The caller releases it. */
+json_t *rf_journal_calibrations(const rf_run_job *job);
+
+/* Whether one of those lines names no method. It is then from a release in which the longest request chose for all, and
+ * no default level followed a prompt's length. */
+bool rf_journal_lacks_methods(const rf_run_job *job);
+
+/* Refuses those lines without --resume, or if they are another job's. */
+rf_status rf_journal_check(const rf_run_job *job);
+
+bool rf_journal_holds(const rf_run_job *job, int request);
+
+/* Makes a request's reply from its line. */
+rf_status rf_journal_recall(rf_run_job *job, int request);
+
+rf_status rf_journal_add(rf_run_job *job, int request);
+rf_status rf_journal_sync(rf_run_job *job);
+void rf_journal_close(rf_run_job *job);
+
+#endif

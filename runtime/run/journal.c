@@ -1,0 +1,166 @@
+/* --results-out: a line of JSON for each request. A line's provenance and `digest` stand for all that decides its
+ * result, so --resume never takes the answer to another question. */
+#include <math.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/sizes.h"
+#include "runtime/input/request.h"
+#include "runtime/run/job.h"
+
+static const rf_log_format FORMAT = {.first_key = "id", .noun = "a result", .flag = "--results-out"};
+
+/* Users' files hold digests, so this recipe must never change. It leaves out the head of a chat's template, which may
+ * hold today's date. */
+static rf_label digest_of(const rf_run_job *job, int request, rf_provenance made) {
+    const rf_prompt *prompt = &job->prompts.at[request];
+    char settings[1024];
+    snprintf(settings, sizeof settings, "%s %s %s %s %d %d %d", made.fingerprint, made.attention, made.calibration_hash,
+             job->cache.file ? rf_hex(rf_kv_identity(&job->cache)).text : "", prompt->generate, job->options->logprobs,
+             prompt->chat);
+    return rf_hex(XXH64(prompt->ids + prompt->lead, (size_t)(prompt->count - prompt->lead) * sizeof *prompt->ids,
+                        XXH64(settings, strlen(settings), prompt->kwargs_hash)));
+}
+
+static const json_t *line_of(const rf_run_job *job, int request) {
+    const json_t *line = json_object_get(job->earlier, job->prompts.at[request].id);
+    return json_is_object(line) ? line : NULL;
+}
+
+bool rf_journal_holds(const rf_run_job *job, int request) { return line_of(job, request) != NULL; }
+
+/* So that requests of which no line tells yet resume with theirs too. */
+static json_t *batch_calibrations(const rf_run_job *job) {
+    json_t *hashes = json_array();
+    for (const rf_method_setup *method = job->methods.at; method < job->methods.at + job->methods.count; method++)
+        if (method == job->methods.at || strcmp(method->hash.text, method[-1].hash.text) != 0)
+            json_array_append_new(hashes, json_string(method->hash.text));
+    return hashes;
+}
+
+static void add_hash(json_t *hashes, const char *hash) {
+    if (hash && strlen(hash) == 16 && strspn(hash, "0123456789abcdef") == 16)
+        json_object_set(hashes, hash, json_null());
+}
+
+json_t *rf_journal_calibrations(const rf_run_job *job) {
+    json_t *hashes = json_object();
+    for (int request = 0; request < job->prompts.count; request++) {
+        const json_t *line = line_of(job, request), *others = json_object_get(line, "batch_calibrations");
+        add_hash(hashes, rf_provenance_get(line).calibration_hash);
+        for (size_t i = 0; i < json_array_size(others); i++)
+            add_hash(hashes, json_string_value(json_array_get(others, i)));
+    }
+    return hashes;
+}
+
+bool rf_journal_lacks_methods(const rf_run_job *job) {
+    for (int request = 0; request < job->prompts.count; request++)
+        if (line_of(job, request) && !rf_provenance_get(line_of(job, request)).attention) return true;
+    return false;
+}
+
+rf_status rf_journal_add(rf_run_job *job, int request) {
+    if (!job->journal.stream || line_of(job, request)) return RF_OK; /* done again only for its cache */
+    json_t *line = rf_reply_json(&job->result->requests[request]);
+    const rf_provenance made = rf_request_provenance(job, request);
+    json_object_set_new(line, "digest", json_string(digest_of(job, request, made).text));
+    rf_provenance_put(made, line);
+    if (job->prompts.at[request].generate > 0)
+        json_object_set_new(line, "generation_hash", json_string(rf_hex(rf_generation_hash(&job->generation)).text));
+    if (job->methods.count > 1) json_object_set_new(line, "batch_calibrations", batch_calibrations(job));
+    if (job->cache.file) json_object_set_new(line, "cached_attention", json_string(job->cache.origin.attention));
+    return rf_log_add(&job->journal, line);
+}
+
+rf_status rf_journal_sync(rf_run_job *job) { return job->journal.stream ? rf_log_sync(&job->journal) : RF_OK; }
+
+rf_status rf_journal_recall(rf_run_job *job, int request) {
+    const json_t *line = line_of(job, request);
+    const json_t *ids = json_object_get(line, "generated_ids"), *perplexity = json_object_get(line, "perplexity");
+    const json_t *surviving = json_object_get(line, "surviving_tokens");
+    rf_reply *reply = &rf_result_replies(job->result)[request];
+    int32_t *generated = NULL;
+    RF_TRY(RF_NEW(generated, json_array_size(ids)));
+    for (size_t i = 0; i < json_array_size(ids); i++) generated[i] = (int32_t)json_number_value(json_array_get(ids, i));
+    rf_reply_free(reply);
+    *reply = (rf_reply){.tokens = job->prompts.at[request].count,
+                        .next_token = (int32_t)json_number_value(json_object_get(line, "next_token")),
+                        .perplexity = json_is_number(perplexity) ? json_number_value(perplexity) : NAN,
+                        .generated_count = (int)json_array_size(ids),
+                        .generated_ids = generated,
+                        .resumed = true};
+    reply->surviving_tokens = surviving ? (int64_t)json_number_value(surviving) : reply->tokens;
+    return rf_answers_spell(job, request);
+}
+
+static rf_status check_settings(const rf_run_job *job, int request, const json_t *line, rf_provenance expected) {
+    RF_TRY(rf_provenance_check("It", rf_provenance_get(line), expected));
+    const char *generation = json_string_value(json_object_get(line, "generation_hash"));
+    if (generation && job->prompts.at[request].generate > 0 &&
+        strcmp(generation, rf_hex(rf_generation_hash(&job->generation)).text) != 0)
+        return rf_refuse("It was generated under another generation_config.json.");
+    return RF_OK;
+}
+
+static rf_status check_origin(const rf_run_job *job, int request, const json_t *line) {
+    const rf_provenance expected = rf_request_provenance(job, request);
+    const bool same_origin = check_settings(job, request, line, expected) == RF_OK;
+    const char *digest = json_string_value(json_object_get(line, "digest"));
+    if (same_origin && strcmp(digest, digest_of(job, request, expected).text) == 0) return RF_OK;
+    return rf_refuse(
+        "%s holds a result for request %s from another prompt, model or flags.%s%s Resume with the same ones, or name "
+        "a new file.",
+        job->options->results_out, rf_shown_id(job->prompts.at[request].id).text, same_origin ? "" : " ",
+        same_origin ? "" : rf_last_error());
+}
+
+rf_status rf_journal_check(const rf_run_job *job) {
+    for (int request = 0; request < job->prompts.count; request++) {
+        const json_t *line = line_of(job, request);
+        if (!line) continue;
+        if (!job->options->resume)
+            return rf_refuse(
+                "%s already holds a result for request %s. Add --resume to do only the rest, or name a new file.",
+                job->options->results_out, rf_shown_id(job->prompts.at[request].id).text);
+        RF_TRY(check_origin(job, request, line));
+    }
+    return RF_OK;
+}
+
+static rf_status check_result(json_t *line) {
+    const char *id = NULL, *digest = NULL;
+    json_t *token = NULL, *ids = NULL, *perplexity = json_null();
+    json_error_t error;
+    if (json_unpack_ex(line, &error, 0, "{ss ss so so s?o}", "id", &id, "digest", &digest, "next_token", &token,
+                       "generated_ids", &ids, "perplexity", &perplexity) != 0)
+        return rf_refuse("%s", error.text);
+    if (!json_is_number(perplexity) && !json_is_null(perplexity)) return rf_refuse("its perplexity is no number");
+    bool tokens = json_is_array(ids) && rf_is_whole(token, 0, INT32_MAX);
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        tokens = tokens && rf_is_whole(json_array_get(ids, i), 0, INT32_MAX);
+    return tokens ? RF_OK : rf_refuse("its next_token or generated_ids are not token ids");
+}
+
+static rf_status take_line(void *context, int number, json_t *line) {
+    rf_run_job *job = context;
+    (void)number;
+    if (check_result(line) != RF_OK) return rf_log_refuse_line(&job->journal, rf_last_error());
+    const char *id = json_string_value(json_object_get(line, "id"));
+    if (json_object_get(job->earlier, id)) json_object_set(job->earlier, id, line);
+    return RF_OK;
+}
+
+rf_status rf_journal_open(rf_run_job *job) {
+    if (!job->options->results_out) return RF_OK;
+    job->earlier = json_object();
+    for (int request = 0; request < job->prompts.count; request++)
+        if (json_object_set_new(job->earlier, job->prompts.at[request].id, json_null()) != 0)
+            return rf_fail("out of host memory for the results.");
+    return rf_log_open(&job->journal, &FORMAT, job->options->results_out, take_line, job);
+}
+
+void rf_journal_close(rf_run_job *job) {
+    rf_log_close(&job->journal);
+    json_decref(job->earlier);
+}

@@ -1,0 +1,260 @@
+#include <string.h>
+#include <unistd.h>
+
+#include "base/sizes.h"
+#include "model/prune.h"
+#include "runtime/outputs.h"
+#include "runtime/run/job.h"
+#include "runtime/trace.h"
+
+static rf_status check_batch(const rf_run_options *o) {
+    const rf_input *input = &o->input;
+    if (!o->batch) return RF_OK;
+    if (o->batch_count < 1) return rf_refuse("the batch has no request.");
+    if (input->text || input->text_file || input->ids_file || input->ids || input->batch_file || input->question ||
+        input->chat || input->chat_template_kwargs || input->generate || input->encoding)
+        return rf_refuse("both .input and .batch are set, and the requests would run without .input. Put it in each.");
+    for (int i = 0; o->batch_count > 1 && i < o->batch_count; i++)
+        if (o->batch[i].batch_file) return rf_refuse("a batch file must be the only input of a run.");
+    return RF_OK;
+}
+
+static rf_status agree_on_options(rf_world *world, const rf_run_options *o) {
+    const char *const settings[][2] = {
+        {"--logprobs", o->logprobs ? "on" : NULL},
+        {"--resume", o->resume ? "on" : NULL},
+        {"keep_logits", o->keep_logits ? "on" : NULL},
+        {"--grouping", o->grouping},
+        {"--logits-out", o->logits_out},
+        {"--results-out", o->results_out},
+        {"--kv-in", o->kv_in},
+        {"--kv-out", o->kv_out},
+    };
+    for (size_t i = 0; i < RF_COUNT(settings); i++) RF_TRY(rf_agree_on(world, settings[i][0], settings[i][1]));
+    RF_TRY(rf_agree(world, check_batch(o)));
+    if (o->resume && !o->results_out) return rf_refuse("--resume needs --results-out, the file that it goes on from.");
+    if (o->resume && o->logits_out)
+        return rf_refuse("--logits-out would lack the requests that --resume passes over. Give only one of them.");
+    return RF_OK;
+}
+
+static rf_status read_grouping(rf_run_job *job) {
+    int grouping = RF_ONE_RING;
+    if (job->options->grouping && !job->batch) return rf_refuse("--grouping needs --batch.");
+    if (job->batch) RF_TRY(rf_parse_choice("--grouping", job->options->grouping, rf_grouping_names, &grouping));
+    job->grouping = (rf_grouping)grouping;
+    return RF_OK;
+}
+
+static int longest_prompt(const rf_run_job *job) {
+    int64_t longest = 0;
+    for (int i = 0; i < job->prompts.count; i++) longest = rf_max(longest, job->prompts.at[i].count);
+    return job->cache.tokens + (int)longest;
+}
+
+rf_provenance rf_request_provenance(const rf_run_job *job, int request) {
+    rf_provenance origin = rf_checkpoint_provenance(job->engine->model);
+    origin.attention = rf_request_method(job, request)->name.text;
+    origin.calibration_hash = rf_request_method(job, request)->hash.text;
+    return origin;
+}
+
+static rf_status read_inputs(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    RF_TRY(rf_cache_open(job));
+    const rf_prelude prelude = {job->cache.tokens, job->cache.chat, job->cache.ids, .saves = o->kv_out != NULL};
+    return rf_engine_read_prompts(job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
+                                  &o->truncation, prelude, &job->prompts);
+}
+
+/* On rank 0. */
+static rf_status open_outputs(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    rf_guard *guard = &job->guard;
+    RF_TRY(rf_guard_job(guard, job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1));
+    RF_TRY(rf_guard_input(guard, "--calibration", o->calibration));
+    RF_TRY(rf_caches_guard(job, guard));
+    RF_TRY(rf_guard_output(guard, "--logits-out", o->logits_out));
+    RF_TRY(rf_guard_output(guard, "--trace-out", o->trace_out));
+    RF_TRY(rf_guard_log(guard, "--results-out", o->results_out));
+    if (job->dry && o->results_out && access(o->results_out, F_OK) != 0) return RF_OK;
+    return rf_journal_open(job);
+}
+
+static rf_status check_method(rf_run_job *job, const rf_method_setup *method) {
+    const rf_run_options *o = job->options;
+    rf_world *world = &job->engine->world;
+    const char *file = world->rank == 0 && method->calibration.text[0] ? method->calibration.text : NULL;
+    RF_TRY(rf_agree(world, rf_guard_input(&job->guard, "the calibration", file)));
+    if (o->kv_in && rf_any_whole(rf_sparsity_methods(&method->sparsity)))
+        return rf_refuse("%s reads the whole sequence, so it cannot go on from --kv-in. dense, bsfa and window can.",
+                         method->name.text);
+    RF_TRY(rf_pruning_check(&method->sparsity, &job->engine->model->config, (rf_outputs){.logprobs = o->logprobs}));
+    if (o->kv_out && method->sparsity.mix.of[RF_PRUNER].method)
+        return rf_refuse(
+            "--kv-out saves every token's keys, and --prune drops some on the way. Give only one of them.");
+    return RF_OK;
+}
+
+static void note_methods(const rf_run_job *job) {
+    for (int place = 0; place < job->methods.count; place++) {
+        const rf_method_setup *method = &job->methods.at[place];
+        int count = 0;
+        for (int i = 0; i < job->prompts.count; i++) count += job->methods.of_prompt[i] == place;
+        rf_engine_note(job->engine, "by their length, %d of the %d requests take %s from %s.", count,
+                       job->prompts.count, method->name.text, method->calibration.text);
+    }
+}
+
+/* Each request gets the calibration and the level that it would get alone. */
+static rf_status open_methods(rf_run_job *job) {
+    const rf_run_options *o = job->options;
+    int *tokens = NULL;
+    rf_status status = rf_agree(&job->engine->world, RF_NEW(tokens, job->prompts.count));
+    for (int i = 0; tokens && i < job->prompts.count; i++)
+        tokens[i] = job->cache.tokens + (int)job->prompts.at[i].count;
+    const rf_method_options options = {.attention = o->attention,
+                                       .prune = o->prune,
+                                       .calibration = o->calibration,
+                                       .begun_with = o->resume ? rf_journal_calibrations(job) : NULL,
+                                       .one_for_all = rf_journal_lacks_methods(job),
+                                       .dry = job->dry};
+    if (status == RF_OK) status = rf_setups_open(job->engine, &options, tokens, job->prompts.count, &job->methods);
+    json_decref(options.begun_with);
+    free(tokens);
+    RF_TRY(status);
+
+    for (int place = 0; place < job->methods.count; place++) RF_TRY(check_method(job, &job->methods.at[place]));
+    if (job->methods.count > 1) note_methods(job);
+    return RF_OK;
+}
+
+/* Sets done[], by request, on every rank, and *count to how many are. */
+static rf_status share_done(rf_run_job *job, bool *done, int *count) {
+    *count = 0;
+    for (int i = 0; i < job->prompts.count; i++) done[i] = job->result->requests[i].id != NULL;
+    RF_TRY(rf_broadcast(&job->engine->world, 0, done, (size_t)job->prompts.count * sizeof *done));
+    for (int i = 0; i < job->prompts.count; i++) *count += done[i];
+    return RF_OK;
+}
+
+/* Gives rank 0 the replies of the requests that an earlier job did in full. */
+static rf_status resume(rf_run_job *job, bool *done) {
+    rf_world *world = &job->engine->world;
+    if (!job->options->results_out) return RF_OK;
+    RF_TRY(rf_agree(world, rf_journal_check(job)));
+    for (int i = 0; i < job->prompts.count; i++) done[i] = rf_journal_holds(job, i);
+    RF_TRY(rf_broadcast(world, 0, done, (size_t)job->prompts.count * sizeof *done));
+    RF_TRY(rf_caches_confirm(job, done));
+    rf_status status = RF_OK;
+    for (int i = 0; world->rank == 0 && i < job->prompts.count && status == RF_OK; i++)
+        if (done[i]) status = rf_journal_recall(job, i);
+    return rf_agree(world, status);
+}
+
+static rf_status do_what_is_missing(rf_run_job *job, bool *done, rf_sequence *missing) {
+    int count = 0;
+    RF_TRY(resume(job, done));
+    RF_TRY(share_done(job, done, &count));
+    if (count > 0)
+        rf_engine_note(job->engine, "%s holds %d of the %d requests.", job->options->results_out, count,
+                       job->prompts.count);
+    RF_TRY(rf_agree(&job->engine->world, rf_run_plan(job, done, missing)));
+    if (job->agenda.task_count > 0) RF_TRY(rf_engine_load(job->engine));
+    RF_TRY(rf_run_tasks(job));
+    RF_TRY(share_done(job, done, &count));
+    if (count == job->prompts.count) return RF_OK;
+    rf_set_error("stopped with %d of %d requests done. Add --resume to do the rest.", count, job->prompts.count);
+    return RF_STOPPED;
+}
+
+static rf_status work(rf_run_job *job) {
+    bool *done = NULL;
+    rf_sequence *missing = NULL;
+    rf_status status = rf_agree(&job->engine->world, RF_NEW(done, job->prompts.count));
+    if (status == RF_OK) status = rf_agree(&job->engine->world, RF_NEW(missing, job->prompts.count));
+    if (status == RF_OK && done && missing) status = do_what_is_missing(job, done, missing);
+    free(done);
+    free(missing);
+    return status;
+}
+
+static rf_status new_result(rf_run_job *job) {
+    RF_TRY(rf_result_new(job->engine, job->prompts.count, &job->result));
+    if (!job->cache.file) return RF_OK;
+    job->result->cached_tokens = job->cache.tokens;
+    job->result->cached_attention = strdup(job->cache.origin.attention);
+    return job->result->cached_attention ? RF_OK : rf_fail("out of host memory for the results.");
+}
+
+/* All that can be refused without reading the weights or a cache, or knowing the ranks' memory. */
+static rf_status prepare(rf_run_job *job) {
+    rf_world *world = &job->engine->world;
+    RF_TRY(agree_on_options(world, job->options));
+    RF_TRY(read_grouping(job));
+    RF_TRY(read_inputs(job));
+    RF_TRY(rf_agree(world, world->rank == 0 ? open_outputs(job) : RF_OK));
+    RF_TRY(open_methods(job));
+    return rf_answers_prepare(job);
+}
+
+static rf_status run(rf_run_job *job, rf_trace *trace) {
+    rf_engine *engine = job->engine;
+    rf_world *world = &engine->world;
+    const rf_run_options *o = job->options;
+    RF_TRY(prepare(job));
+    RF_TRY(rf_trace_open(engine, o->trace_out, trace));
+    if (o->kv_in || o->kv_out || o->results_out || o->logits_out) RF_TRY(rf_engine_hash_weights(engine));
+    RF_TRY(rf_cache_verify(job));
+    RF_TRY(rf_agree(world, new_result(job)));
+    RF_TRY(work(job));
+
+    job->result->task_count = job->agenda.task_count;
+    RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? rf_logits_write(job) : RF_OK));
+    for (int i = 0; i < job->prompts.count && job->batch && !o->keep_logits; i++) { /* before all ranks get a copy */
+        free((void *)job->result->requests[i].logits);
+        rf_result_replies(job->result)[i].logits = NULL;
+    }
+    RF_TRY(rf_result_finish(engine, 0, job->account, job->methods.at, longest_prompt(job), job->result));
+    RF_TRY(rf_trace_add(engine, trace, &job->timeline, "prefill"));
+    return rf_trace_write(engine, trace);
+}
+
+static rf_run_job job_of(rf_engine *engine, const rf_run_options *options) {
+    return (rf_run_job){.engine = engine, .options = options, .batch = options->batch || options->input.batch_file};
+}
+
+static void close_job(rf_run_job *job) {
+    rf_journal_close(job);
+    rf_guard_close(&job->guard);
+    rf_timeline_free(&job->timeline);
+    rf_agenda_free(&job->agenda);
+    free(job->powers);
+    rf_setups_close(job->engine, &job->methods);
+    rf_prompts_free(&job->prompts);
+    rf_kv_close(&job->cache);
+}
+
+rf_status rf_run(rf_engine *engine, const rf_run_options *options, rf_result **result) {
+    rf_run_job job = job_of(engine, options);
+    rf_trace trace = {0};
+    const rf_status status = rf_engine_conclude(engine, run(&job, &trace));
+    rf_trace_close(&trace);
+    close_job(&job);
+    if (status != RF_OK) rf_result_free(job.result);
+    *result = status == RF_OK ? job.result : NULL;
+    return status;
+}
+
+rf_status rf_run_check(rf_engine *engine, const rf_run_options *options, int *requests, int64_t *tokens) {
+    rf_run_job job = job_of(engine, options);
+    job.dry = true;
+    rf_status status = prepare(&job);
+    if (status == RF_OK) status = rf_agree(&engine->world, rf_journal_check(&job));
+    status = rf_engine_conclude(engine, status);
+    *requests = job.prompts.count;
+    *tokens = 0;
+    for (int i = 0; i < job.prompts.count; i++) *tokens += job.prompts.at[i].count;
+    close_job(&job);
+    return status;
+}

@@ -1,0 +1,125 @@
+#include "runtime/trace.h"
+
+#include <math.h>
+
+#include "base/json.h"
+#include "base/sizes.h"
+#include "base/text.h"
+
+/* The ranks are threads of one process, so that Perfetto shows their tracks side by side. It keeps thread 0 for itself.
+ */
+static void put_event(rf_trace *trace, int rank, json_t *event) {
+    if (!event) return;
+    json_object_set_new(event, "pid", json_integer(1));
+    json_object_set_new(event, "tid", json_integer(rank + 1));
+    fputs(",\n", trace->events);
+    json_dumpf(event, trace->events, JSON_COMPACT);
+    json_decref(event);
+}
+
+/* Whole microseconds, so that a slice ends exactly where the next begins. */
+static int64_t moment(const rf_trace *trace, double seconds) { return trace->end + llround(seconds * 1e6); }
+
+static void put_slice(rf_trace *trace, int rank, const char *kind, const char *name, double from, double to) {
+    const json_int_t start = moment(trace, from);
+    const json_int_t length = moment(trace, to) - start;
+    if (length > 0)
+        put_event(trace, rank,
+                  json_pack("{ss ss ss sI sI}", "ph", "X", "cat", kind, "name", name, "ts", start, "dur", length));
+}
+
+/* A layer ends with its MLP, and the next starts with the first work after that. */
+static void put_layers(rf_trace *trace, int rank, const rf_stretch *spans, int64_t count) {
+    const rf_stretch *first = spans;
+    int layer = 0;
+    for (const rf_stretch *span = spans; span < spans + count; span++) {
+        if (span->activity == RF_IN_HEAD) layer = 0, first = span + 1; /* a batch's next task */
+        if (span->activity != RF_IN_MLP) continue;
+        rf_label name;
+        snprintf(name.text, sizeof name.text, "layer %d", layer++);
+        put_slice(trace, rank, "layer", name.text, first->start, span->end);
+        first = span + 1;
+    }
+}
+
+static void put_pass(rf_trace *trace, int rank, const char *name, const rf_stretch *spans, int64_t count) {
+    put_slice(trace, rank, "pass", name, 0, spans[count - 1].end);
+    put_layers(trace, rank, spans, count);
+    for (const rf_stretch *span = spans; span < spans + count; span++)
+        put_slice(trace, rank, "activity", rf_activity_names[span->activity], span->start, span->end);
+}
+
+static rf_status begin(rf_trace *trace) {
+    trace->events = open_memstream(&trace->text, &trace->bytes);
+    if (!trace->events) return rf_fail("out of host memory for the trace.");
+    fputs(
+        "{\"otherData\":{\"format\":\"ringfill-trace\",\"version\":\"1\"},\"traceEvents\":[\n"
+        "{\"ph\":\"M\",\"name\":\"process_name\",\"args\":{\"name\":\"ringfill\"},\"pid\":1,\"tid\":1}",
+        trace->events);
+    return RF_OK;
+}
+
+rf_status rf_trace_open(rf_engine *engine, const char *path, rf_trace *trace) {
+    rf_world *world = &engine->world;
+    *trace = (rf_trace){.path = path};
+    RF_TRY(rf_agree_on(world, "--trace-out", path));
+    if (!path) return RF_OK;
+
+    char(*names)[256] = NULL;
+    char mine[sizeof *names] = "";
+    snprintf(mine, sizeof mine, "rank %d on %s, %s", world->rank, world->members[world->rank].host,
+             engine->device->name);
+    RF_TRY(rf_agree(world, world->rank == 0 ? begin(trace) : RF_OK));
+    rf_status status = rf_agree(world, RF_NEW(names, world->size));
+    if (status == RF_OK) status = rf_all_gather(world, mine, names, sizeof mine);
+    for (int rank = 0; status == RF_OK && trace->events && rank < world->size; rank++)
+        put_event(trace, rank,
+                  json_pack("{ss ss s{ss}}", "ph", "M", "name", "thread_name", "args", "name", names[rank]));
+    free(names);
+    return status;
+}
+
+/* One rank at a time, so that none holds more than two ranks' spans. *seconds rises to where this one's end. */
+static rf_status add_rank(rf_world *world, rf_trace *trace, const rf_timeline *own, int rank, const char *name,
+                          double *seconds) {
+    int64_t count = own->span_count;
+    RF_TRY(rf_broadcast(world, rank, &count, sizeof count));
+    if (count == 0) return RF_OK;
+    rf_stretch *copy = NULL;
+    rf_status status = rf_agree(world, RF_NEW(copy, count));
+    rf_stretch *spans = rank == world->rank ? own->spans : copy;
+    if (status == RF_OK) status = rf_broadcast(world, rank, spans, (size_t)count * sizeof *spans);
+    if (status == RF_OK && spans && trace->events) {
+        put_pass(trace, rank, name, spans, count);
+        *seconds = fmax(*seconds, spans[count - 1].end);
+    }
+    free(copy);
+    return status;
+}
+
+rf_status rf_trace_add(rf_engine *engine, rf_trace *trace, const rf_timeline *own, const char *name) {
+    double seconds = 0;
+    for (int rank = 0; trace->path && rank < engine->world.size; rank++)
+        RF_TRY(add_rank(&engine->world, trace, own, rank, name, &seconds));
+    trace->end = moment(trace, seconds);
+    return RF_OK;
+}
+
+static rf_status save(rf_trace *trace) {
+    rf_draft draft;
+    if (fflush(trace->events) != 0 || ferror(trace->events)) return rf_fail("out of host memory for the trace.");
+    RF_TRY(rf_draft_open(&draft, trace->path));
+    fwrite(trace->text, 1, trace->bytes, draft.stream);
+    fputs("\n]}\n", draft.stream);
+    return rf_draft_commit(&draft);
+}
+
+rf_status rf_trace_write(rf_engine *engine, rf_trace *trace) {
+    return trace->path ? rf_agree(&engine->world, trace->events ? save(trace) : RF_OK) : RF_OK;
+}
+
+void rf_trace_close(rf_trace *trace) {
+    if (trace->events) fclose(trace->events);
+    free(trace->text);
+    *trace = (rf_trace){0};
+}

@@ -14,7 +14,7 @@ typedef struct {
     int32_t position; /* of the first token, within the sequence */
     int32_t rows;     /* 1 to RF_BLOCK_ROWS */
     int32_t row;      /* where the first token lies in the tensor that the block describes */
-    int32_t heirs;    /* a shared prefix: its keys also serve so many sequences after its own */
+    int32_t children; /* a shared prefix: its keys also serve so many sequences after its own */
 } rf_block;
 
 #ifdef __CUDACC__
@@ -24,7 +24,7 @@ typedef struct {
 #endif
 
 RF_ANY_DEVICE static inline bool rf_block_serves(rf_block keys, int32_t sequence) {
-    return sequence >= keys.sequence && sequence - keys.sequence <= keys.heirs;
+    return sequence >= keys.sequence && sequence - keys.sequence <= keys.children;
 }
 
 #endif

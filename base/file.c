@@ -27,15 +27,15 @@ static rf_status read_stream(FILE *stream, const char *path, char **text, size_t
     struct stat facts;
     if (fstat(fileno(stream), &facts) == 0 && S_ISREG(facts.st_mode) && facts.st_size >= LARGEST_FILE)
         return refuse_size(path);
-    for (size_t room = 1 << 16;; room *= 2) {
-        char *grown = realloc(*text, room + 1);
+    for (size_t capacity = 1 << 16;; capacity *= 2) {
+        char *grown = realloc(*text, capacity + 1);
         if (!grown) return rf_fail("out of host memory while reading %s.", path);
         *text = grown;
-        *bytes += fread(grown + *bytes, 1, room - *bytes, stream);
+        *bytes += fread(grown + *bytes, 1, capacity - *bytes, stream);
         grown[*bytes] = '\0';
         if (ferror(stream)) return rf_refuse("cannot read %s: %s.", path, strerror(errno));
-        if (*bytes < room) return RF_OK;
-        if (room >= LARGEST_FILE) return refuse_size(path);
+        if (*bytes < capacity) return RF_OK;
+        if (capacity >= LARGEST_FILE) return refuse_size(path);
     }
 }
 

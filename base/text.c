@@ -78,14 +78,14 @@ int rf_next_character(const char *text, int32_t *code) {
     return length;
 }
 
-void rf_one_line(const char *text, char *line, size_t room) {
+void rf_one_line(const char *text, char *line, size_t capacity) {
     size_t used = 0;
     while (*text) {
         int32_t code = 0;
         const int length = rf_next_character(text, &code);
         const bool hidden = rf_is_control(code);
         const size_t bytes = hidden ? 1 : (size_t)length;
-        if (used + bytes >= room) break;
+        if (used + bytes >= capacity) break;
         memmove(line + used, hidden ? "?" : text, bytes);
         used += bytes;
         text += length;

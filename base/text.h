@@ -37,7 +37,7 @@ int rf_next_character(const char *text, int32_t *code);
 bool rf_is_control(int32_t code);
 
 /* Copies what fits, with ? for each such character, so that it keeps to one line and gives a terminal no orders. */
-void rf_one_line(const char *text, char *line, size_t room);
+void rf_one_line(const char *text, char *line, size_t capacity);
 
 /* Returned by value, so that `rf_grouped(n).text` can be an argument of printf. */
 typedef struct {

@@ -55,12 +55,12 @@ static int line_after(const char *text, size_t bytes) {
 /* Stops at the first bytes that spell no character, and leaves those in *from and *left. */
 static rf_status convert(iconv_t converter, char **from, size_t *left, char **text, size_t *bytes) {
     enum { SLACK = 64 }; /* for a character that the converter holds back, and the NUL */
-    for (size_t room = *left + SLACK;; room += room / 2) {
-        char *grown = realloc(*text, room + SLACK);
+    for (size_t capacity = *left + SLACK;; capacity += capacity / 2) {
+        char *grown = realloc(*text, capacity + SLACK);
         if (!grown) return rf_fail("out of host memory for a file's text.");
         *text = grown;
         char *to = grown + *bytes;
-        size_t spare = room - *bytes;
+        size_t spare = capacity - *bytes;
         const bool full = iconv(converter, from, left, &to, &spare) == (size_t)-1 && errno == E2BIG;
         if (!full) iconv(converter, NULL, NULL, &to, &(size_t){SLACK - 1});
         *to = '\0';

@@ -44,17 +44,17 @@ static rf_status measure_margins(const rf_probe *probe, float *host, size_t coun
 }
 
 static rf_status end_sample(fit *f, rf_prefill *prefill) {
-    const int seats = prefill->route->seats;
-    histogram *of_seat = NULL;
-    RF_TRY(RF_NEW(of_seat, seats));
-    of_seat[prefill->route->seat] = f->own;
+    const int ring_size = prefill->route->ring_size;
+    histogram *of_rank = NULL;
+    RF_TRY(RF_NEW(of_rank, ring_size));
+    of_rank[prefill->route->ring_rank] = f->own;
     memset(&f->own, 0, sizeof f->own);
-    const rf_status status = rf_ring_share(&prefill->ring, of_seat, (size_t)seats * sizeof *of_seat);
-    for (int seat = 0; seat < seats; seat++) {
-        f->all.tiles += of_seat[seat].tiles;
-        for (int bin = 0; bin < BINS; bin++) f->all.bins[bin] += of_seat[seat].bins[bin];
+    const rf_status status = rf_ring_share(&prefill->ring, of_rank, (size_t)ring_size * sizeof *of_rank);
+    for (int ring_rank = 0; ring_rank < ring_size; ring_rank++) {
+        f->all.tiles += of_rank[ring_rank].tiles;
+        for (int bin = 0; bin < BINS; bin++) f->all.bins[bin] += of_rank[ring_rank].bins[bin];
     }
-    free(of_seat);
+    free(of_rank);
     return status;
 }
 

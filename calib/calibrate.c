@@ -54,7 +54,7 @@ static rf_status parse_loss(const char *text, double *share) {
 
 static double work_of(const calibration_job *job, const rf_prompt *sample) {
     const rf_work work = rf_layer_work(&job->engine->model->config);
-    return rf_block_seconds(&work, &job->engine->powers[0], (rf_block){.rows = (int)sample->count});
+    return rf_block_seconds(&work, &job->engine->capabilities[0], (rf_block){.rows = (int)sample->count});
 }
 
 static rf_status take_scores(void *context, const rf_prefill *prefill, int layer) {
@@ -129,7 +129,7 @@ static rf_status fit_samples(calibration_job *job, int samples) {
 
 static rf_status read_samples(calibration_job *job, const rf_calibrate_options *options, rf_calibrate_result *result) {
     RF_TRY(rf_engine_read_prompts(job->engine, options->samples, options->sample_count, &options->truncation,
-                                  (rf_prelude){0}, &job->samples));
+                                  (rf_cached_prefix){0}, &job->samples));
     if (job->samples.count < 1)
         return rf_refuse("give at least one sample: --prompt, --prompt-file, --ids-file or --batch.");
     if (options->max_loss) RF_TRY(rf_hold_out(&job->samples, &result->held_out));

@@ -15,7 +15,7 @@ typedef struct {
     void (*close)(void *state); /* after a failure too */
 
     /* For each sample and layer in turn, as an observer's `attending`. The probe has taken the layer's queries, and the
-     * workspace has room for every method. Every seat must learn the same. */
+     * workspace has room for every method. Every rank must learn the same. */
     rf_status (*observe)(void *state, int sample, rf_probe *probe);
 
     /* Adds its tables. Not collective. */

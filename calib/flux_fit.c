@@ -43,7 +43,7 @@ static rf_status observe(void *state, int sample, rf_probe *probe) {
     records *r = state;
     for (int selector = 0; selector < r->selectors; selector++) {
         rf_attention call = rf_probe_call(probe);
-        rf_outcome outcome;
+        rf_probe_result outcome;
         RF_TRY(rf_probe_select(probe, &r->mixes[selector], &call));
         RF_TRY(rf_probe_try(probe, call, &outcome));
         y_of(r, selector, probe->layer)[sample] = log(outcome.error + NO_ERROR);

@@ -121,8 +121,8 @@ typedef struct {
     double error, rows, scored, kept, dense;
 } tally;
 
-/* Each seat writes only its own blocks' entries, so that the sums do not depend on the layout. */
-static rf_status sum_up(const rf_probe *probe, rf_tile_counts counts, rf_outcome *outcome) {
+/* Each rank writes only its own blocks' entries, so that the sums do not depend on the layout. */
+static rf_status sum_up(const rf_probe *probe, rf_tile_counts counts, rf_probe_result *outcome) {
     tally all[RF_MOST_PROBED] = {0}, sum = {0};
     const int64_t cols = probe->projected.cols;
     if (probe->blocks > 0)
@@ -137,7 +137,7 @@ static rf_status sum_up(const rf_probe *probe, rf_tile_counts counts, rf_outcome
     for (const tally *t = all; t < all + RF_MOST_PROBED; t++)
         sum = (tally){sum.error + t->error, sum.rows + t->rows, sum.scored + t->scored, sum.kept + t->kept,
                       sum.dense + t->dense};
-    *outcome = (rf_outcome){sum.error / sum.rows, sum.scored / sum.dense, sum.kept / sum.dense};
+    *outcome = (rf_probe_result){sum.error / sum.rows, sum.scored / sum.dense, sum.kept / sum.dense};
     return RF_OK;
 }
 
@@ -164,7 +164,7 @@ static rf_status measure_dense(rf_probe *probe) {
     return RF_OK;
 }
 
-rf_status rf_probe_try(rf_probe *probe, rf_attention call, rf_outcome *outcome) {
+rf_status rf_probe_try(rf_probe *probe, rf_attention call, rf_probe_result *outcome) {
     rf_tile_counts counts;
     if (!probe->has_dense) RF_TRY(measure_dense(probe));
     RF_TRY(attend_and_project(probe, call, probe->trial, &counts));

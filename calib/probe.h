@@ -53,9 +53,9 @@ rf_status rf_probe_select(const rf_probe *probe, const rf_mix *mix, rf_attention
 typedef struct {
     double error;        /* the rows' mean of |W_o (out - dense out)|^2 / |x|^2, for x after dense attention */
     double scored, kept; /* shares of dense attention's tiles */
-} rf_outcome;
+} rf_probe_result;
 
-/* Attends, and compares with dense attention. Every seat gets the same outcome. */
-rf_status rf_probe_try(rf_probe *probe, rf_attention call, rf_outcome *outcome);
+/* Attends, and compares with dense attention. Every rank gets the same outcome. */
+rf_status rf_probe_try(rf_probe *probe, rf_attention call, rf_probe_result *outcome);
 
 #endif

@@ -82,7 +82,7 @@ static rf_status try_candidates(void *context, rf_prefill *prefill, int layer, c
     for (int i = 1; i < s->candidates; i++) {
         const rf_mix *mix = &s->setups[i].sparsity.mix;
         const rf_choice *selector = &mix->of[RF_SELECTOR];
-        rf_outcome outcome;
+        rf_probe_result outcome;
         if (!rf_same_choice(selector, &s->setups[i - 1].sparsity.mix.of[RF_SELECTOR]))
             RF_TRY(rf_probe_select(&s->probe, mix, &call));
         call.gate = rf_gate_of(prefill, mix, layer);

@@ -1,4 +1,4 @@
-add_library(rf_dist STATIC collectives.c cores.c gpus.c group.c host.c links.c mail.c mpi_transport.c nccl_settings.c
+add_library(rf_dist STATIC collectives.c cores.c gpus.c group.c host.c links.c messages.c mpi_transport.c nccl_settings.c
                            network.c placement.c ring.c timeline.c verdict.c watch.c world.c)
 target_link_libraries(rf_dist PUBLIC rf_scheduler rf_device MPI::MPI_C PkgConfig::hwloc
                       PRIVATE Threads::Threads PkgConfig::xxhash OpenMP::OpenMP_C)

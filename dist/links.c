@@ -38,7 +38,7 @@ static rf_status open_trial(trial *t) {
     RF_TRY(device->ops->fill(device, t->panels.data, 0, t->panels.bytes / sizeof(float)));
     static const rf_sequence all = {.tokens = ROWS};
     RF_TRY(rf_pack_make(&all, 1, (rf_sharing){0}, &t->pack));
-    const rf_layout layout = {.pack = &t->pack, .seats = 2, .owner = (int[BLOCKS]){SENDER}};
+    const rf_layout layout = {.pack = &t->pack, .ring_size = 2, .owner = (int[BLOCKS]){SENDER}};
     RF_TRY(rf_route_make(&layout, t->role, &t->route));
     return rf_ring_open(t->transport, t->ends, &t->route, row_bytes, t->panels.data, &t->ring);
 }
@@ -91,16 +91,17 @@ static rf_status run_trial(trial *t, rf_link *link) {
     return count_wrong_bytes(t, &link->wrong_bytes);
 }
 
-/* Link s leads from seat s. The last link of an odd ring touches both an even and an odd one, and gets a third round.
+/* Link s leads from ring rank s. The last link of an odd ring touches both an even and an odd one, and gets a third
+ * round.
  */
-static int round_of(int link, int seats) { return link == seats - 1 && seats % 2 == 1 ? 2 : link % 2; }
+static int round_of(int link, int ring_size) { return link == ring_size - 1 && ring_size % 2 == 1 ? 2 : link % 2; }
 
 static rf_status test_round(rf_transport *transport, const int *order, rf_link_test test, int round, rf_link *link) {
     rf_world *world = transport->world;
     trial t = {.transport = transport, .test = test, .role = BYSTANDER};
-    for (int seat = 0; seat < world->size; seat++) {
-        const int from = order[seat], to = order[(seat + 1) % world->size];
-        if (round_of(seat, world->size) != round || (from != world->rank && to != world->rank)) continue;
+    for (int ring_rank = 0; ring_rank < world->size; ring_rank++) {
+        const int from = order[ring_rank], to = order[(ring_rank + 1) % world->size];
+        if (round_of(ring_rank, world->size) != round || (from != world->rank && to != world->rank)) continue;
         t.role = from == world->rank ? SENDER : RECEIVER;
         t.ends[SENDER] = from;
         t.ends[RECEIVER] = to;
@@ -137,8 +138,8 @@ rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test 
     rf_link *by_receiver = NULL;
     rf_status status = rf_agree(world, RF_NEW(by_receiver, world->size));
     if (status == RF_OK) status = rf_all_gather(world, &mine, by_receiver, sizeof mine);
-    for (int seat = 0; seat < world->size && status == RF_OK; seat++)
-        links[seat] = by_receiver[order[(seat + 1) % world->size]];
+    for (int ring_rank = 0; ring_rank < world->size && status == RF_OK; ring_rank++)
+        links[ring_rank] = by_receiver[order[(ring_rank + 1) % world->size]];
     free(by_receiver);
     return status;
 }

@@ -21,8 +21,9 @@ typedef struct {
  * Collective. */
 rf_status rf_panel_link_test(rf_transport *transport, rf_link_test *test);
 
-/* Sends known data from each seat to the next, where every byte is compared. Collective; all ranks get the same status
- * unless the world breaks, and wrong bytes are no failure. order, links: [world size, which is at least 2], by seat. */
+/* Sends known data from each rank to the next, where every byte is compared. Collective; all ranks get the same status
+ * unless the world breaks, and wrong bytes are no failure. order, links: [world size, which is at least 2], by ring
+ * rank. */
 rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test test, rf_link *links);
 
 #endif

@@ -26,29 +26,29 @@ static char *host_panel(const mpi_transport *self, const rf_gather *gather) {
 }
 
 static void post_step(mpi_transport *self, const rf_gather *gather, int step) {
-    const rf_seating *seating = &self->base.seating;
-    const rf_share out = rf_share_from(seating, gather, step);
-    const rf_share in = rf_share_from(seating, gather, step + 1);
+    const rf_neighbours *neighbours = &self->base.neighbours;
+    const rf_share out = rf_share_from(neighbours, gather, step);
+    const rf_share in = rf_share_from(neighbours, gather, step + 1);
     char *panel = host_panel(self, gather);
-    MPI_Irecv(panel + in.offset, (int)(in.bytes / 4), MPI_UINT32_T, in.bytes ? seating->previous : MPI_PROC_NULL, 0,
+    MPI_Irecv(panel + in.offset, (int)(in.bytes / 4), MPI_UINT32_T, in.bytes ? neighbours->previous : MPI_PROC_NULL, 0,
               self->comm, &self->requests[0]);
-    MPI_Isend(panel + out.offset, (int)(out.bytes / 4), MPI_UINT32_T, out.bytes ? seating->next : MPI_PROC_NULL, 0,
+    MPI_Isend(panel + out.offset, (int)(out.bytes / 4), MPI_UINT32_T, out.bytes ? neighbours->next : MPI_PROC_NULL, 0,
               self->comm, &self->requests[1]);
 }
 
 /* Takes every step that needs no waiting. Returns the number of gathers that have ended. */
 static int64_t advance(mpi_transport *self, bool *unfinished) {
-    const rf_seating *seating = &self->base.seating;
+    const rf_neighbours *neighbours = &self->base.neighbours;
     pthread_mutex_lock(&self->lock);
     while (self->gathered < self->started) {
         const rf_gather *gather = self->gathers[self->gathered % RF_PANELS_IN_FLIGHT];
-        if (!self->posted) post_step(self, gather, (int)(self->steps % (seating->seats - 1)));
+        if (!self->posted) post_step(self, gather, (int)(self->steps % (neighbours->ring_size - 1)));
         int done = 0;
         MPI_Testall(2, self->requests, &done, MPI_STATUSES_IGNORE);
         self->posted = !done;
         if (!done) break;
-        rf_watch_steps(self->base.world->watch, seating->previous, ++self->steps);
-        self->gathered = self->steps / (seating->seats - 1);
+        rf_watch_steps(self->base.world->watch, neighbours->previous, ++self->steps);
+        self->gathered = self->steps / (neighbours->ring_size - 1);
     }
     const int64_t gathered = self->gathered;
     *unfinished = gathered < self->started;
@@ -56,7 +56,7 @@ static int64_t advance(mpi_transport *self, bool *unfinished) {
     return gathered;
 }
 
-static bool chore(void *context) {
+static bool poller(void *context) {
     bool unfinished = false;
     advance(context, &unfinished);
     return unfinished;
@@ -94,7 +94,7 @@ static rf_status start(rf_transport *transport, const rf_gather *gather) {
     mpi_transport *self = (mpi_transport *)transport;
     rf_device *device = transport->device;
     /* The copy is queued behind the upload of this slot's last panel, so the wait also frees the staging buffer. */
-    const rf_share own = rf_share_from(&transport->seating, gather, 0);
+    const rf_share own = rf_share_from(&transport->neighbours, gather, 0);
     RF_TRY(device->ops->copy(device, RF_TRANSFER, host_panel(self, gather) + own.offset, gather->own, own.bytes));
     RF_TRY(device->ops->record(device, RF_TRANSFER, self->staged));
     RF_TRY(rf_wait(transport->world, poll_staged, self));
@@ -102,7 +102,7 @@ static rf_status start(rf_transport *transport, const rf_gather *gather) {
     pthread_mutex_lock(&self->lock);
     self->gathers[self->started++ % RF_PANELS_IN_FLIGHT] = gather;
     pthread_mutex_unlock(&self->lock);
-    if (chore(self)) rf_watch_chore(transport->world->watch, chore, self);
+    if (poller(self)) rf_watch_poll(transport->world->watch, poller, self);
     return RF_OK;
 }
 
@@ -112,7 +112,7 @@ static rf_status finish(rf_transport *transport, const rf_gather *gather) {
     RF_TRY(rf_wait(transport->world, poll_gathered, self));
     self->finished++;
     if (!device->on_host) {
-        const size_t bytes = (size_t)gather->starts[transport->seating.seats] * gather->row_bytes;
+        const size_t bytes = (size_t)gather->starts[transport->neighbours.ring_size] * gather->row_bytes;
         RF_TRY(device->ops->await(device, RF_TRANSFER, gather->vacated));
         RF_TRY(device->ops->copy(device, RF_TRANSFER, gather->panel, host_panel(self, gather), bytes));
     }
@@ -127,7 +127,7 @@ static rf_status check(rf_transport *transport) {
 static void close_transport(rf_transport *transport) {
     mpi_transport *self = (mpi_transport *)transport;
     rf_device *device = transport->device;
-    if (transport->world->watch) rf_watch_chore(transport->world->watch, NULL, NULL);
+    if (transport->world->watch) rf_watch_poll(transport->world->watch, NULL, NULL);
     if (transport->world->broken) return; /* MPI may still write to the buffers */
     for (int slot = 0; slot < RF_PANELS_IN_FLIGHT; slot++) rf_device_free(device, &self->staging[slot]);
     if (self->staged) device->ops->event_destroy(device, self->staged);

@@ -64,14 +64,14 @@ static rf_status read_state(nccl_transport *self, ncclResult_t *state) {
     RF_TRY(checked(self, ncclCommGetAsyncError(self->comm, state)));
     RF_TRY(checked(self, *state));
     RF_TRY(rf_timeline_poll(&self->steps));
-    if (self->base.seating.seats > 1)
-        rf_watch_steps(self->base.world->watch, self->base.seating.previous, self->steps.reached);
+    if (self->base.neighbours.ring_size > 1)
+        rf_watch_steps(self->base.world->watch, self->base.neighbours.previous, self->steps.reached);
     return RF_OK;
 }
 
 static rf_wait_state state_in_a_call(const nccl_transport *self) {
     if (!self->started) return RF_WAIT_STARTING;
-    return self->base.seating.seats > 1 ? RF_WAIT_ON_RING : RF_WAIT_ON_RANKS;
+    return self->base.neighbours.ring_size > 1 ? RF_WAIT_ON_RING : RF_WAIT_ON_RANKS;
 }
 
 /* Comes before a call that may wait for other ranks, since one that blocks cannot say so. `settle` comes after it. */
@@ -98,7 +98,7 @@ static rf_status poll_room(void *context, rf_wait_state *state) {
     nccl_transport *self = context;
     ncclResult_t result = ncclSuccess;
     RF_TRY(read_state(self, &result));
-    if (self->steps.queued - self->steps.reached <= (int64_t)MOST_GATHERS_QUEUED * self->base.seating.seats)
+    if (self->steps.queued - self->steps.reached <= (int64_t)MOST_GATHERS_QUEUED * self->base.neighbours.ring_size)
         *state = RF_WAIT_OVER;
     else
         *state = self->steps.current == RF_WAITING ? RF_WAIT_ON_RING : RF_WAIT_COMPUTING;
@@ -112,9 +112,9 @@ static rf_status join(rf_transport *transport, size_t panel_bytes) {
 }
 
 static rf_status queue_step(nccl_transport *self, const rf_gather *gather, int step) {
-    const rf_seating *seating = &self->base.seating;
-    const rf_share out = rf_share_from(seating, gather, step);
-    const rf_share in = rf_share_from(seating, gather, step + 1);
+    const rf_neighbours *neighbours = &self->base.neighbours;
+    const rf_share out = rf_share_from(neighbours, gather, step);
+    const rf_share in = rf_share_from(neighbours, gather, step + 1);
     cudaStream_t stream = self->base.device->streams[RF_TRANSFER];
     char *panel = gather->panel;
     RF_TRY(rf_timeline_mark(&self->steps, RF_WAITING));
@@ -123,9 +123,11 @@ static rf_status queue_step(nccl_transport *self, const rf_gather *gather, int s
     RF_TRY(checked(self, ncclGroupStart()));
     rf_status status = RF_OK;
     if (out.bytes > 0)
-        status = checked(self, ncclSend(panel + out.offset, out.bytes, ncclUint8, seating->next, self->comm, stream));
+        status =
+            checked(self, ncclSend(panel + out.offset, out.bytes, ncclUint8, neighbours->next, self->comm, stream));
     if (in.bytes > 0 && status == RF_OK)
-        status = checked(self, ncclRecv(panel + in.offset, in.bytes, ncclUint8, seating->previous, self->comm, stream));
+        status =
+            checked(self, ncclRecv(panel + in.offset, in.bytes, ncclUint8, neighbours->previous, self->comm, stream));
     announce_call(self);
     const ncclResult_t ended = ncclGroupEnd(); /* after a failure too, or the abort would fall inside the group */
     return status == RF_OK ? settle(self, ended) : status;
@@ -134,11 +136,11 @@ static rf_status queue_step(nccl_transport *self, const rf_gather *gather, int s
 static rf_status start(rf_transport *transport, const rf_gather *gather) {
     nccl_transport *self = (nccl_transport *)transport;
     rf_device *device = transport->device;
-    const rf_share own = rf_share_from(&transport->seating, gather, 0);
+    const rf_share own = rf_share_from(&transport->neighbours, gather, 0);
     RF_TRY(rf_wait(transport->world, poll_room, self));
     RF_TRY(device->ops->await(device, RF_TRANSFER, gather->vacated));
     RF_TRY(device->ops->copy(device, RF_TRANSFER, gather->panel + own.offset, gather->own, own.bytes));
-    for (int step = 0; step < transport->seating.seats - 1; step++) RF_TRY(queue_step(self, gather, step));
+    for (int step = 0; step < transport->neighbours.ring_size - 1; step++) RF_TRY(queue_step(self, gather, step));
     RF_TRY(rf_timeline_mark(&self->steps, RF_IDLE));
     return device->ops->record(device, RF_TRANSFER, gather->ready);
 }
@@ -163,7 +165,7 @@ static void abort_comm(nccl_transport *self) {
 
 static void close_transport(rf_transport *transport) {
     nccl_transport *self = (nccl_transport *)transport;
-    transport->seating = (rf_seating){0};
+    transport->neighbours = (rf_neighbours){0};
     announce_call(self);
     if (self->comm && !transport->world->broken && settle(self, ncclCommFinalize(self->comm)) == RF_OK)
         ncclCommDestroy(self->comm);

@@ -38,7 +38,7 @@ static int closeness(const host *h, int a, int b) {
     return (linked(h, a, b) ? LINKED : 0) + common_ancestors(h, a, b);
 }
 
-static void join_seats(const host *h, int from, int to) {
+static void join_ranks(const host *h, int from, int to) {
     rf_place *place = &h->places[from];
     place->nvlink = linked(h, from, to);
     place->blind = place->gpu >= 0;
@@ -49,21 +49,21 @@ static void join_seats(const host *h, int from, int to) {
 }
 
 /* From the first rank, always on to the closest that is left. NVLink joins GPUs in groups in which each reaches every
- * other (pairs, fours, or all through a switch), so this leaves a group only when it has seated all of it. */
-static void seat_ranks(const host *h) {
-    for (int rank = 1; rank < h->ranks; rank++) h->places[rank].seat = -1;
+ * other (pairs, fours, or all through a switch), so this leaves a group only when it has placed all of it. */
+static void order_ranks(const host *h) {
+    for (int rank = 1; rank < h->ranks; rank++) h->places[rank].ring_rank = -1;
     int last = 0;
-    for (int seat = 1; seat < h->ranks; seat++) {
+    for (int ring_rank = 1; ring_rank < h->ranks; ring_rank++) {
         int next = 0;
         for (int rank = 1; rank < h->ranks; rank++)
-            if (h->places[rank].seat < 0 && (next == 0 || closeness(h, last, rank) > closeness(h, last, next)))
+            if (h->places[rank].ring_rank < 0 && (next == 0 || closeness(h, last, rank) > closeness(h, last, next)))
                 next = rank;
-        h->places[next].seat = seat;
+        h->places[next].ring_rank = ring_rank;
         h->places[next].shares_gpu = share_a_gpu(h, last, next);
-        join_seats(h, last, next);
+        join_ranks(h, last, next);
         last = next;
     }
-    join_seats(h, last, 0);
+    join_ranks(h, last, 0);
 }
 
 static cpu_set_t cores_near_gpu(const host *h, int rank) {
@@ -91,19 +91,21 @@ rf_status rf_place_ranks(hwloc_topology_t topology, const rf_grant *grants, int 
     rf_deal_cores(topology, grants, ranks, places);
     for (int rank = 0; rank < ranks && h.gpus.count > 0; rank++)
         places[rank].far = !rf_has_any_of(rf_gpu_home(&h.gpus, gpu_of(&h, rank)), &places[rank].cores);
-    seat_ranks(&h);
+    order_ranks(&h);
     return RF_OK;
 }
 
 static bool sits_before(const rf_member *members, const rf_place *places, int a, int b) {
-    return members[a].node != members[b].node ? members[a].node < members[b].node : places[a].seat < places[b].seat;
+    return members[a].node != members[b].node ? members[a].node < members[b].node
+                                              : places[a].ring_rank < places[b].ring_rank;
 }
 
 void rf_order_ring(const rf_member *members, const rf_place *places, int ranks, int *order) {
     for (int rank = 0; rank < ranks; rank++) {
-        int seat = rank;
-        for (; seat > 0 && sits_before(members, places, rank, order[seat - 1]); seat--) order[seat] = order[seat - 1];
-        order[seat] = rank;
+        int ring_rank = rank;
+        for (; ring_rank > 0 && sits_before(members, places, rank, order[ring_rank - 1]); ring_rank--)
+            order[ring_rank] = order[ring_rank - 1];
+        order[ring_rank] = rank;
     }
 }
 

@@ -6,7 +6,7 @@
 #include <hwloc.h>
 #include <sched.h>
 
-#include "base/allowance.h"
+#include "base/quota.h"
 #include "dist/world.h"
 #include "kernels/survey.h"
 
@@ -28,12 +28,12 @@ typedef struct {
 typedef struct {
     int gpu;         /* among those that the rank sees; -1 for none */
     char pci[16];    /* its address */
-    bool shares_gpu; /* with the seat before */
+    bool shares_gpu; /* with the rank before */
     bool far;        /* none of the rank's cores is near its GPU */
-    bool nvlink;     /* to the GPU of the next seat on this host, the first coming after the last */
+    bool nvlink;     /* to the GPU of the next rank on this host, the first coming after the last */
     bool blind;      /* to that GPU, which is hidden from it */
     bool isolated;   /* and not by CUDA_VISIBLE_DEVICES, which NCCL sees through, but by a cgroup or a container */
-    int seat;        /* among the ranks of its host */
+    int ring_rank;   /* among the ranks of its host */
     cpu_set_t cores; /* as hardware threads */
     cpu_set_t given; /* its binding at the start */
     cpu_set_t nodes; /* of the memory beside those */

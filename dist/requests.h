@@ -4,7 +4,7 @@
 
 #include "dist/world.h"
 
-enum { RF_GROUP_TAG, RF_MAIL_TAG }; /* on the world's communicator */
+enum { RF_GROUP_TAG, RF_MESSAGE_TAG }; /* on the world's communicator */
 
 rf_status rf_wait_request(rf_world *world, MPI_Request *request);
 

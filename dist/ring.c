@@ -3,25 +3,26 @@
 #include "base/sizes.h"
 #include "dist/watch.h"
 
-static size_t panel_bytes(int blocks, int seats, size_t row_bytes) {
-    return seats > 1 ? (size_t)rf_panel_blocks(blocks) * RF_BLOCK_ROWS * row_bytes : 0;
+static size_t panel_bytes(int blocks, int ring_size, size_t row_bytes) {
+    return ring_size > 1 ? (size_t)rf_panel_blocks(blocks) * RF_BLOCK_ROWS * row_bytes : 0;
 }
 
-size_t rf_ring_bytes(int blocks, int seats, size_t row_bytes) {
-    return RF_PANELS_IN_FLIGHT * panel_bytes(blocks, seats, row_bytes);
+size_t rf_ring_bytes(int blocks, int ring_size, size_t row_bytes) {
+    return RF_PANELS_IN_FLIGHT * panel_bytes(blocks, ring_size, row_bytes);
 }
 
 rf_status rf_ring_open(rf_transport *transport, const int *ranks, const rf_route *route, size_t row_bytes, void *memory,
                        rf_ring *ring) {
     rf_device *device = transport->device;
-    const int seats = route->seats;
-    const int seat = route->seat;
+    const int ring_size = route->ring_size;
+    const int ring_rank = route->ring_rank;
     *ring = (rf_ring){.transport = transport, .route = route, .timeline = rf_timeline_on(device, RF_COMPUTE)};
-    ring->group = (rf_group){transport->world, ranks, seats, seat};
-    transport->seating = (rf_seating){seats, seat, ranks[(seat + seats - 1) % seats], ranks[(seat + 1) % seats]};
-    if (seats == 1) return RF_OK;
+    ring->group = (rf_group){transport->world, ranks, ring_size, ring_rank};
+    transport->neighbours = (rf_neighbours){ring_size, ring_rank, ranks[(ring_rank + ring_size - 1) % ring_size],
+                                            ranks[(ring_rank + 1) % ring_size]};
+    if (ring_size == 1) return RF_OK;
 
-    const size_t bytes = panel_bytes(route->blocks, seats, row_bytes);
+    const size_t bytes = panel_bytes(route->blocks, ring_size, row_bytes);
     for (int slot = 0; slot < RF_PANELS_IN_FLIGHT; slot++) {
         rf_gather *gather = &ring->gathers[slot];
         *gather = (rf_gather){.slot = slot, .panel = (char *)memory + (size_t)slot * bytes, .row_bytes = row_bytes};
@@ -29,7 +30,7 @@ rf_status rf_ring_open(rf_transport *transport, const int *ranks, const rf_route
         RF_TRY(device->ops->event_create(device, &gather->ready));
     }
     RF_TRY(device->ops->event_create(device, &ring->own_ready));
-    rf_watch_steps(transport->world->watch, transport->seating.previous, 0);
+    rf_watch_steps(transport->world->watch, transport->neighbours.previous, 0);
     return transport->ops->join(transport, bytes);
 }
 
@@ -52,9 +53,9 @@ static rf_status start_gather(rf_ring *ring, int turn) {
     rf_gather *gather = &ring->gathers[turn % RF_PANELS_IN_FLIGHT];
     gather->own = ring->own + (size_t)panel->own_row * gather->row_bytes;
     gather->starts = panel->starts;
-    /* Every share leaves this seat but the next seat's own. */
-    ring->bytes_sent += (size_t)panel->starts[route->seats] * gather->row_bytes -
-                        rf_share_from(&ring->transport->seating, gather, route->seats - 1).bytes;
+    /* Every share leaves this rank but the next rank's own. */
+    ring->bytes_sent += (size_t)panel->starts[route->ring_size] * gather->row_bytes -
+                        rf_share_from(&ring->transport->neighbours, gather, route->ring_size - 1).bytes;
     return ring->transport->ops->start(ring->transport, gather);
 }
 
@@ -62,7 +63,7 @@ rf_status rf_ring_begin(rf_ring *ring, const void *own) {
     rf_device *device = ring->transport->device;
     ring->own = own;
     ring->turn = 0;
-    if (ring->route->seats == 1) return RF_OK;
+    if (ring->route->ring_size == 1) return RF_OK;
 
     /* This also holds the transfer queue until the last pass's panels have been read. */
     RF_TRY(device->ops->record(device, RF_COMPUTE, ring->own_ready));
@@ -76,8 +77,8 @@ rf_status rf_ring_next(rf_ring *ring, const rf_panel **panel, void **rows) {
     const int turn = ring->turn++;
     const rf_gather *gather = &ring->gathers[turn % RF_PANELS_IN_FLIGHT];
     *panel = &ring->route->panels[turn];
-    *rows = ring->route->seats == 1 ? (void *)ring->own : gather->panel;
-    if (ring->route->seats == 1) return RF_OK;
+    *rows = ring->route->ring_size == 1 ? (void *)ring->own : gather->panel;
+    if (ring->route->ring_size == 1) return RF_OK;
 
     const rf_activity activity = ring->timeline.latest;
     RF_TRY(rf_timeline_mark(&ring->timeline, RF_WAITING));
@@ -125,7 +126,7 @@ rf_status rf_ring_fetch(rf_ring *ring, void *host, const void *from, size_t byte
 
 rf_status rf_ring_share(rf_ring *ring, void *host, size_t bytes) {
     const rf_activity activity = ring->timeline.latest;
-    if (ring->group.seats == 1) return RF_OK;
+    if (ring->group.ring_size == 1) return RF_OK;
     RF_TRY(rf_timeline_mark(&ring->timeline, RF_WAITING));
     RF_TRY(rf_group_share(&ring->group, &(char){0}, 1));
     RF_TRY(rf_timeline_mark(&ring->timeline, activity));

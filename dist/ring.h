@@ -1,4 +1,4 @@
-/* The ring: every seat brings its own rows, and is handed everyone's, panel by panel. Three panels are in flight on
+/* The ring: every rank brings its own rows, and is handed everyone's, panel by panel. Three panels are in flight on
  * the transfer queue while the compute queue reads one. The ring knows nothing of what the rows hold. */
 #ifndef RF_DIST_RING_H
 #define RF_DIST_RING_H
@@ -22,9 +22,9 @@ typedef struct {
 } rf_ring;
 
 /* The device memory that a ring needs for its panels. */
-size_t rf_ring_bytes(int blocks, int seats, size_t row_bytes);
+size_t rf_ring_bytes(int blocks, int ring_size, size_t row_bytes);
 
-/* ranks: [route->seats], who sits in each seat. Not collective. Close the ring after a failure too. */
+/* ranks: [route->ring_size], the world's rank at each place. Not collective. Close the ring after a failure too. */
 rf_status rf_ring_open(rf_transport *transport, const int *ranks, const rf_route *route, size_t row_bytes, void *memory,
                        rf_ring *ring);
 void rf_ring_close(rf_ring *ring);
@@ -45,7 +45,7 @@ rf_status rf_ring_drain(rf_ring *ring);
 /* Between passes: reads device memory once all that is queued has run, under the ring's deadline. */
 rf_status rf_ring_fetch(rf_ring *ring, void *host, const void *from, size_t bytes);
 
-/* Between passes: rf_group_share, with the time until all seats have come counted as waiting. Collective. */
+/* Between passes: rf_group_share, with the time until all ranks have come counted as waiting. Collective. */
 rf_status rf_ring_share(rf_ring *ring, void *host, size_t bytes);
 
 #endif

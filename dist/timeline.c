@@ -38,12 +38,12 @@ rf_status rf_timeline_add(rf_timeline *timeline, rf_stretch span) {
     timeline->clock = span.end;
     if (span.activity == RF_IDLE) return RF_OK;
     timeline->seconds[span.activity] += span.end - span.start;
-    if (timeline->span_count == timeline->span_room) {
-        const int64_t room = rf_max(2 * timeline->span_room, 256);
-        rf_stretch *spans = reallocarray(timeline->spans, (size_t)room, sizeof *spans);
+    if (timeline->span_count == timeline->span_capacity) {
+        const int64_t capacity = rf_max(2 * timeline->span_capacity, 256);
+        rf_stretch *spans = reallocarray(timeline->spans, (size_t)capacity, sizeof *spans);
         if (!spans) return rf_fail("out of host memory for the timeline.");
         timeline->spans = spans;
-        timeline->span_room = room;
+        timeline->span_capacity = capacity;
     }
     timeline->spans[timeline->span_count++] = span;
     return RF_OK;

@@ -38,7 +38,7 @@ typedef struct {
 
     double clock;      /* from the first mark to the last reached */
     rf_stretch *spans; /* between the marks reached, except where idle */
-    int64_t span_count, span_room;
+    int64_t span_count, span_capacity;
 
     rf_mark *marks; /* a circle: mark n is at n % capacity */
     int64_t capacity;

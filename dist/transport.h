@@ -1,4 +1,4 @@
-/* A way to gather a panel round a ring: in seats - 1 steps, each a send to the next rank and a receive from the one
+/* A way to gather a panel round a ring: in ranks - 1 steps, each a send to the next rank and a receive from the one
  * before. A ring is only an order of some of the world's ranks, so one transport serves any number of rings in turn. */
 #ifndef RF_DIST_TRANSPORT_H
 #define RF_DIST_TRANSPORT_H
@@ -9,14 +9,14 @@
 #include "scheduler/route.h"
 
 typedef struct {
-    int seats, seat;
+    int ring_size, ring_rank;
     int previous, next; /* ranks */
-} rf_seating;
+} rf_neighbours;
 
 typedef struct {
     int slot; /* below RF_PANELS_IN_FLIGHT */
     char *panel;
-    const char *own;   /* this seat's share, which the transfer queue may read */
+    const char *own;   /* this rank's share, which the transfer queue may read */
     const int *starts; /* as in rf_panel */
     size_t row_bytes;  /* a multiple of 4 */
     rf_event *vacated; /* the panel's buffer may be written after this */
@@ -27,9 +27,10 @@ typedef struct {
     size_t offset, bytes;
 } rf_share;
 
-/* The share that began `behind` seats before this one. Step s sends share s and receives share s + 1. */
-static inline rf_share rf_share_from(const rf_seating *seating, const rf_gather *gather, int behind) {
-    const int *start = gather->starts + (seating->seat + seating->seats - behind) % seating->seats;
+/* The share that began `behind` ranks before this one. Step s sends share s and receives share s + 1. */
+static inline rf_share rf_share_from(const rf_neighbours *neighbours, const rf_gather *gather, int behind) {
+    const int *start =
+        gather->starts + (neighbours->ring_rank + neighbours->ring_size - behind) % neighbours->ring_size;
     return (rf_share){(size_t)start[0] * gather->row_bytes, (size_t)(start[1] - start[0]) * gather->row_bytes};
 }
 
@@ -37,9 +38,9 @@ typedef struct rf_transport rf_transport;
 
 typedef struct {
     const char *name;
-    /* Takes a seat on a ring whose panels have at most so many bytes. Nothing is in flight. */
+    /* Joins a ring whose panels have at most so many bytes. Nothing is in flight. */
     rf_status (*join)(rf_transport *transport, size_t panel_bytes);
-    /* Gathers start in the same order on every seat, and finish in that order. By the end of `finish`, gather->ready
+    /* Gathers start in the same order on every rank, and finish in that order. By the end of `finish`, gather->ready
      * has been recorded on the transfer queue. The gather stays in place in between. */
     rf_status (*start)(rf_transport *transport, const rf_gather *gather);
     rf_status (*finish)(rf_transport *transport, const rf_gather *gather);
@@ -53,7 +54,7 @@ struct rf_transport {
     const rf_transport_ops *ops;
     rf_world *world;
     rf_device *device;
-    rf_seating seating; /* set before `join` */
+    rf_neighbours neighbours; /* set before `join` */
 };
 
 /* Both are collective. Close a transport that is not NULL after a failure too. */

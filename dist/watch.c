@@ -31,9 +31,9 @@ struct rf_watch {
     atomic_int source, state;
     atomic_bool leaving;
 
-    pthread_mutex_t lock; /* of the alarm and the chore, and held while that runs */
+    pthread_mutex_t lock; /* of the alarm and the poller, and held while that runs */
     pthread_cond_t wake;
-    rf_chore *chore;
+    rf_poller *poller;
     void *context;
 
     /* The thread's own. */
@@ -158,9 +158,9 @@ static rf_status judge(rf_watch *watch) {
     return rf_blame_stall(watch->beats, world->members, world->size, deadline);
 }
 
-static void do_chore_and_rest(rf_watch *watch) {
+static void poll_and_rest(rf_watch *watch) {
     pthread_mutex_lock(&watch->lock);
-    const bool busy = watch->chore && watch->chore(watch->context);
+    const bool busy = watch->poller && watch->poller(watch->context);
     const double until = rf_now() + (busy || watch->leaving ? BUSY_TICK : IDLE_TICK);
     const struct timespec deadline = {(time_t)until, (long)(fmod(until, 1) * 1e9)};
     pthread_cond_timedwait(&watch->wake, &watch->lock, &deadline);
@@ -174,7 +174,7 @@ static void *keep_watch(void *argument) {
         hear(watch);
         if (beat(watch)) return NULL;
         if (judge(watch) != RF_OK) rf_watch_alarm(watch, rf_last_error());
-        do_chore_and_rest(watch);
+        poll_and_rest(watch);
     }
 
     /* The rank that raised the alarm speaks for all, unless it is lost too. Listening keeps MPI moving meanwhile. */
@@ -223,7 +223,7 @@ rf_status rf_watch_start(rf_world *world) {
 
 void rf_watch_stop(rf_watch *watch) {
     watch->leaving = true;
-    rf_watch_chore(watch, NULL, NULL);
+    rf_watch_poll(watch, NULL, NULL);
     pthread_join(watch->thread, NULL);
     pthread_mutex_destroy(&watch->lock);
     pthread_cond_destroy(&watch->wake);
@@ -242,9 +242,9 @@ void rf_watch_steps(rf_watch *watch, int source, int64_t steps) {
     watch->steps = steps;
 }
 
-void rf_watch_chore(rf_watch *watch, rf_chore *chore, void *context) {
+void rf_watch_poll(rf_watch *watch, rf_poller *poller, void *context) {
     pthread_mutex_lock(&watch->lock);
-    watch->chore = chore;
+    watch->poller = poller;
     watch->context = context;
     pthread_cond_signal(&watch->wake);
     pthread_mutex_unlock(&watch->lock);

@@ -36,8 +36,8 @@ rf_status rf_watch_report(rf_watch *watch, rf_wait_state state);
 /* Says how many steps this rank has ended on its present ring, on which it receives from `source`. */
 void rf_watch_steps(rf_watch *watch, int source, int64_t steps);
 
-/* A chore returns true while it has work, and is then called every millisecond. Set it, or NULL, again to wake it. */
-typedef bool rf_chore(void *context);
-void rf_watch_chore(rf_watch *watch, rf_chore *chore, void *context);
+/* A poller returns true while it has work, and is then called every millisecond. Set it, or NULL, again to wake it. */
+typedef bool rf_poller(void *context);
+void rf_watch_poll(rf_watch *watch, rf_poller *poller, void *context);
 
 #endif

@@ -61,7 +61,7 @@ static key_extent extent_of(const rf_block *keys, int count) {
     key_extent all = {INT32_MAX, -1, INT32_MAX, -1};
     for (const rf_block *block = keys; block < keys + count; block++) {
         all.first_sequence = rf_min(all.first_sequence, block->sequence);
-        all.last_sequence = rf_max(all.last_sequence, block->sequence + block->heirs);
+        all.last_sequence = rf_max(all.last_sequence, block->sequence + block->children);
         all.first_position = rf_min(all.first_position, block->position);
         all.last_position = rf_max(all.last_position, block->position + block->rows - 1);
     }
@@ -92,7 +92,7 @@ rf_status rf_attend(rf_prefill *p, rf_attention call, const rf_block *queries) {
 
     /* The diagonal needs only this rank's keys, and runs while the first panel travels. Alone, a rank has them all. */
     call.span = RF_ALL_TILES;
-    if (route->seats > 1) {
+    if (route->ring_size > 1) {
         call.span = RF_DIAGONAL;
         call.out.data = NULL;
         call.beside_transfers = true;
@@ -105,7 +105,7 @@ rf_status rf_attend(rf_prefill *p, rf_attention call, const rf_block *queries) {
         const rf_panel *panel = NULL;
         RF_TRY(rf_ring_next(ring, &panel, &call.k.data));
         call.v.data = (char *)call.k.data + values_offset;
-        call.k.rows = call.v.rows = panel->starts[route->seats];
+        call.k.rows = call.v.rows = panel->starts[route->ring_size];
         call.keys = (rf_block_table){p->space.visits + panel->first, panel->blocks};
         rf_attention step = call;
         if (turn == route->panel_count - 1)

@@ -7,7 +7,7 @@
 #include "model/layer.h"
 
 typedef struct {
-    const rf_decoder *task;
+    const rf_decode_job *task;
     const rf_prefill *p;
     const rf_pack *pack;
     bool leads;
@@ -89,10 +89,10 @@ static rf_status gather_partials(const decoding *d) {
     rf_device *device = d->p->device;
     const rf_group *group = d->task->group;
     const size_t bytes = partial_bytes(d);
-    char *mine = d->partials + (size_t)group->seat * bytes;
+    char *mine = d->partials + (size_t)group->ring_rank * bytes;
     RF_TRY(device->ops->download(device, mine, d->p->space.partials, bytes));
     RF_TRY(rf_group_gather(group, d->task->leader, mine, d->partials, bytes));
-    return d->leads ? device->ops->upload(device, d->p->space.partials, d->partials, (size_t)group->seats * bytes)
+    return d->leads ? device->ops->upload(device, d->p->space.partials, d->partials, (size_t)group->ring_size * bytes)
                     : RF_OK;
 }
 
@@ -100,7 +100,7 @@ static rf_status gather_partials(const decoding *d) {
 static rf_status attend(const decoding *d, int layer) {
     rf_device *device = d->p->device;
     const rf_workspace *space = &d->p->space;
-    const int dim = d->p->config->head_dim, seats = d->task->group->seats;
+    const int dim = d->p->config->head_dim, ring_size = d->task->group->ring_size;
     const rf_tensor kv = rf_layer_kv(space, layer);
     const holding own = held_in(d->p, layer);
     const rf_decoding call = {
@@ -115,10 +115,10 @@ static rf_status attend(const decoding *d, int layer) {
         .partial = space->partials,
         .scratch = space->scratch,
     };
-    if (seats > 1) RF_TRY(share_queries(d));
+    if (ring_size > 1) RF_TRY(share_queries(d));
     RF_TRY(device->ops->decode(device, &call));
-    if (seats > 1) RF_TRY(gather_partials(d));
-    return d->leads ? device->ops->merge(device, call.q, dim, space->partials, seats) : RF_OK;
+    if (ring_size > 1) RF_TRY(gather_partials(d));
+    return d->leads ? device->ops->merge(device, call.q, dim, space->partials, ring_size) : RF_OK;
 }
 
 /* Sets a sequence's next id, from a row of the last logits. */
@@ -190,7 +190,7 @@ static rf_status take_step(const decoding *d) {
     return RF_OK;
 }
 
-/* A sequence's first token is chosen by the seat on which its prefill ended. */
+/* A sequence's first token is chosen by the rank on which its prefill ended. */
 static rf_status take_first_step(const decoding *d) {
     const rf_block *endings = rf_ending_blocks(d->p->route);
     for (int ending = 0; ending < d->p->route->ending_blocks; ending++)
@@ -218,7 +218,7 @@ static rf_status decode(decoding *d) {
     if (d->pack->generated == 0) return RF_OK;
 
     RF_TRY(RF_NEW(d->queries, query_bytes(d)));
-    RF_TRY(RF_NEW(d->partials, (size_t)d->task->group->seats * partial_bytes(d)));
+    RF_TRY(RF_NEW(d->partials, (size_t)d->task->group->ring_size * partial_bytes(d)));
     if (d->leads) RF_TRY(list_later_blocks(d));
     while (prepare_step(d)) {
         RF_TRY(take_step(d));
@@ -227,9 +227,10 @@ static rf_status decode(decoding *d) {
     return RF_OK;
 }
 
-rf_status rf_decode(const rf_decoder *decoder) {
+rf_status rf_decode(const rf_decode_job *decoder) {
     const rf_route *route = decoder->prefill->route;
-    decoding d = {decoder, decoder->prefill, route->pack, decoder->group->seat == decoder->leader, .later_blocks = 0};
+    decoding d = {decoder, decoder->prefill, route->pack, decoder->group->ring_rank == decoder->leader,
+                  .later_blocks = 0};
     const rf_status status = decode(&d);
     free(d.ids);
     free(d.positions);

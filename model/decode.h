@@ -1,7 +1,7 @@
 /* Greedy decoding from the keys and values where a prefill left them. It is always dense.
  *
- * One seat, the leader, runs the model on the new tokens and keeps their keys and values. In each layer its queries go
- * to every seat, each attends to the keys that it holds, and the leader merges the partial results. */
+ * One rank, the leader, runs the model on the new tokens and keeps their keys and values. In each layer its queries go
+ * to every rank, each attends to the keys that it holds, and the leader merges the partial results. */
 #ifndef RF_MODEL_DECODE_H
 #define RF_MODEL_DECODE_H
 
@@ -13,7 +13,7 @@ typedef struct {
     int32_t *ids; /* [the sequence's `generate`]; the last is RF_NO_TOKEN if the logits were not finite */
     int count;
     int32_t turn_end; /* see rf_ends_answer */
-    bool stopped;     /* `stepped` may set it, on every seat alike */
+    bool stopped;     /* `stepped` may set it, on every rank alike */
 } rf_answer;
 
 typedef struct {
@@ -24,9 +24,9 @@ typedef struct {
     rf_answer *answers; /* [sequences], empty at first */
     rf_status (*stepped)(void *context);
     void *context;
-} rf_decoder;
+} rf_decode_job;
 
-/* Makes the answers, on every seat. Collective over the group. */
-rf_status rf_decode(const rf_decoder *decoder);
+/* Makes the answers, on every rank. Collective over the group. */
+rf_status rf_decode(const rf_decode_job *decoder);
 
 #endif

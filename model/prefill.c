@@ -49,7 +49,7 @@ rf_status rf_prefill_open(rf_prefill *prefill, rf_transport *transport, const in
     rf_workspace *space = &prefill->space;
     rf_device *device = prefill->device = transport->device;
 
-    rf_workspace_shape shape = rf_shape_of(route->pack, device->dtype, route->seats, prefill->outputs);
+    rf_workspace_shape shape = rf_shape_of(route->pack, device->dtype, route->ring_size, prefill->outputs);
     shape.own_blocks = route->own_blocks;
     shape.own_rows = route->own_rows;
     shape.cached_blocks = route->own_blocks - route->query_blocks;
@@ -77,17 +77,18 @@ void rf_prefill_close(rf_prefill *prefill) {
 rf_method_view rf_prefill_view(rf_prefill *prefill) {
     const rf_workspace *space = &prefill->space;
     const rf_route *route = prefill->route;
-    return (rf_method_view){.config = prefill->config,
-                            .device = prefill->device,
-                            .shape = {prefill->device->dtype, route->seats, route->pack->longest, route->query_blocks},
-                            .q = space->tokens.q,
-                            .ring = &prefill->ring,
-                            .route = route,
-                            .own = space->own,
-                            .visits = space->visits,
-                            .list = space->list,
-                            .list_words = space->list_words,
-                            .scratch = space->method_scratch};
+    return (rf_method_view){
+        .config = prefill->config,
+        .device = prefill->device,
+        .shape = {prefill->device->dtype, route->ring_size, route->pack->longest, route->query_blocks},
+        .q = space->tokens.q,
+        .ring = &prefill->ring,
+        .route = route,
+        .own = space->own,
+        .visits = space->visits,
+        .list = space->list,
+        .list_words = space->list_words,
+        .scratch = space->method_scratch};
 }
 
 rf_status rf_prefill_load(const rf_prefill *prefill, int layer) {

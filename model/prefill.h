@@ -17,7 +17,7 @@ typedef struct {
     rf_status (*layer_done)(void *context, const rf_prefill *prefill, int layer);
     void (*progress)(void *context, int layers_done);
     void *context;
-    /* On every seat, once the layer's queries and keys are queued, with the ring between passes. */
+    /* On every rank, once the layer's queries and keys are queued, with the ring between passes. */
     rf_status (*attending)(void *context, rf_prefill *prefill, int layer, const rf_attention *call);
 } rf_observer;
 
@@ -35,9 +35,9 @@ struct rf_prefill {
     /* Set by the caller, and kept alive by it. */
     const rf_config *config;
     const rf_weights *weights;
-    const rf_layout *layout; /* as first dealt */
-    const rf_power *powers;  /* by seat */
-    const rf_route *route;   /* on that layout, and later that of the last cut */
+    const rf_layout *layout;           /* as first dealt */
+    const rf_capability *capabilities; /* by ring rank */
+    const rf_route *route;             /* on that layout, and later that of the last cut */
     const rf_sparsity *sparsity;
     rf_outputs outputs;
     const rf_kv_source *cache; /* if the pack has cached tokens */
@@ -52,8 +52,8 @@ struct rf_prefill {
     rf_cut cuts[RF_MOST_CUTS];
 };
 
-/* Takes the memory, and gives the device this rank's share of the ids. ranks: [route->seats]. Not collective. Close the
- * prefill after a failure too. */
+/* Takes the memory, and gives the device this rank's share of the ids. ranks: [route->ring_size]. Not collective. Close
+ * the prefill after a failure too. */
 rf_status rf_prefill_open(rf_prefill *prefill, rf_transport *transport, const int *ranks);
 void rf_prefill_close(rf_prefill *prefill);
 

@@ -86,7 +86,7 @@ static rf_status move_slice(rf_prefill *p, const move *m, int slice) {
 
 static rf_status settle(rf_prefill *p) { return rf_ring_fetch(&p->ring, NULL, NULL, 0); }
 
-/* The seats meet first. Whatever they wait for after that is the move itself, which counts as selecting. */
+/* The ranks meet first. Whatever they wait for after that is the move itself, which counts as selecting. */
 static rf_status move_stream(rf_prefill *p, const move *m) {
     double *seconds = p->ring.timeline.seconds;
     RF_TRY(settle(p));
@@ -105,18 +105,18 @@ static rf_status move_stream(rf_prefill *p, const move *m) {
 static rf_status plan_move(const rf_layout *before, const bool *dropped, move *m) {
     RF_TRY(rf_pack_without(before->pack, dropped, &m->pack));
     m->pack.at[m->pack.blocks - 1].rows = RF_BLOCK_ROWS;
-    m->layout = (rf_layout){&m->pack, before->seats, NULL};
+    m->layout = (rf_layout){&m->pack, before->ring_size, NULL};
     RF_TRY(RF_NEW(m->layout.owner, m->pack.blocks));
     for (int index = 0, count = 0; index < before->pack->blocks; index++)
         if (!dropped[index]) m->layout.owner[count++] = before->owner[index];
-    return rf_route_make(&m->layout, m->from->seat, &m->route);
+    return rf_route_make(&m->layout, m->from->ring_rank, &m->route);
 }
 
 static rf_status deal_survivors(const rf_prefill *p, rf_cut *cut) {
     const rf_work work = rf_layer_work(p->config);
     RF_TRY(rf_pack_without(p->route->pack, p->dropped, &cut->pack));
-    RF_TRY(rf_layout_again(p->layout, &cut->pack, &work, p->powers, &cut->layout));
-    return rf_route_make(&cut->layout, p->route->seat, &cut->route);
+    RF_TRY(rf_layout_again(p->layout, &cut->pack, &work, p->capabilities, &cut->layout));
+    return rf_route_make(&cut->layout, p->route->ring_rank, &cut->route);
 }
 
 static rf_status make_cut(rf_prefill *p, int layer, move *m) {
@@ -128,7 +128,7 @@ static rf_status make_cut(rf_prefill *p, int layer, move *m) {
     RF_TRY(deal_survivors(p, cut));
     RF_TRY(plan_move(before, p->dropped, m));
     RF_TRY(move_stream(p, m));
-    p->space.own += p->space.own_room;
+    p->space.own += p->space.own_capacity;
     RF_TRY(rf_prefill_follow(p, &cut->route));
     RF_TRY(rf_set_angles(p, &p->space.tokens));
     return rf_timeline_mark(&p->ring.timeline, RF_IDLE);

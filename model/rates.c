@@ -125,15 +125,15 @@ static rf_status measure(const trial *t, round_of_work *work, double budget, dou
     return RF_OK;
 }
 
-rf_status rf_measure_rates(rf_device *device, const rf_config *config, double seconds, rf_power *power) {
+rf_status rf_measure_rates(rf_device *device, const rf_config *config, double seconds, rf_capability *capability) {
     const size_t peak = device->peak_bytes;
     trial t = {.device = device, .config = config, .most_blocks = device->on_host ? CPU_BLOCKS : GPU_BLOCKS};
     rf_buffer buffer;
     RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, carve(&t, NULL), &buffer));
     carve(&t, buffer.data);
     rf_status status = fill(&t);
-    if (status == RF_OK) status = measure(&t, attend, 0.4 * seconds, &power->attention);
-    if (status == RF_OK) status = measure(&t, project, 0.4 * seconds, &power->projection);
+    if (status == RF_OK) status = measure(&t, attend, 0.4 * seconds, &capability->attention);
+    if (status == RF_OK) status = measure(&t, project, 0.4 * seconds, &capability->projection);
     rf_device_free(device, &buffer);
     device->peak_bytes = peak > device->bytes_held ? peak : device->bytes_held;
     return status;

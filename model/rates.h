@@ -4,8 +4,8 @@
 
 #include "model/schedule.h"
 
-/* Sets power->attention and ->projection, in operations per second of wall time, and takes about so many seconds.
+/* Sets capability->attention and ->projection, in operations per second of wall time, and takes about so many seconds.
  * It needs no weights, and leaves the device's peak_bytes as it was. */
-rf_status rf_measure_rates(rf_device *device, const rf_config *config, double seconds, rf_power *power);
+rf_status rf_measure_rates(rf_device *device, const rf_config *config, double seconds, rf_capability *capability);
 
 #endif

@@ -41,12 +41,12 @@ static void carve_keys(rf_arena *arena, const rf_config *config, const rf_worksp
     space->rows_between_layers = decodes ? rows : 0;
     space->cache_end = rf_arena_matrix(arena, shape->dtype, shape->cached % RF_BLOCK_ROWS, width);
     const int later_blocks = decodes ? shape->generated / RF_BLOCK_ROWS + shape->sequences : 0;
-    space->own_room = shape->own_blocks + later_blocks;
-    space->own = rf_arena_take(arena, (size_t)space->own_room * (prunes ? 1 + RF_MOST_CUTS : 1) * sizeof(rf_block));
+    space->own_capacity = shape->own_blocks + later_blocks;
+    space->own = rf_arena_take(arena, (size_t)space->own_capacity * (prunes ? 1 + RF_MOST_CUTS : 1) * sizeof(rf_block));
     space->visits = rf_arena_take(arena, (size_t)shape->blocks * sizeof(rf_block));
-    if (shape->seats > 1)
+    if (shape->ring_size > 1)
         space->panels =
-            rf_arena_take(arena, rf_ring_bytes(shape->blocks, shape->seats, rf_kv_row_bytes(config, shape->dtype)));
+            rf_arena_take(arena, rf_ring_bytes(shape->blocks, shape->ring_size, rf_kv_row_bytes(config, shape->dtype)));
 }
 
 static void carve_step(rf_arena *arena, const rf_config *config, const rf_workspace_shape *shape, rf_workspace *space) {
@@ -54,13 +54,13 @@ static void carve_step(rf_arena *arena, const rf_config *config, const rf_worksp
     space->step = carve_activations(arena, config, shape->dtype, rows);
     space->step_kv = rf_arena_matrix(arena, shape->dtype, rows, space->kv.cols);
     space->partials =
-        rf_arena_take(arena, (size_t)shape->seats * rf_partial_bytes(rows, config->heads, config->head_dim));
+        rf_arena_take(arena, (size_t)shape->ring_size * rf_partial_bytes(rows, config->heads, config->head_dim));
     space->scratch = rf_arena_take(arena, rf_decoding_scratch_bytes(rows, config->heads, config->head_dim));
 }
 
 static void carve_methods(rf_arena *arena, const rf_config *config, const rf_workspace_shape *shape,
                           rf_workspace *space) {
-    const rf_method_shape sizes = {shape->dtype, shape->seats, shape->longest, shape->own_blocks};
+    const rf_method_shape sizes = {shape->dtype, shape->ring_size, shape->longest, shape->own_blocks};
     size_t scratch = 0;
     for (int i = 0; rf_methods[i]; i++) {
         const rf_method *method = rf_methods[i];
@@ -87,7 +87,7 @@ size_t rf_workspace_carve(const rf_config *config, const rf_workspace_shape *sha
     space->queries = rf_arena_take(&arena, (size_t)query_blocks * sizeof(rf_block));
     space->counts = rf_arena_take(&arena, sizeof(rf_tile_counts));
 
-    if (shape->seats > 1)
+    if (shape->ring_size > 1)
         space->state = rf_arena_take(&arena, rf_attention_state_bytes(query_blocks, config->heads, config->head_dim));
     if (shape->generated > 0) carve_step(&arena, config, shape, space);
     if (shape->outputs.logprobs) {

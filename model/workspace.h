@@ -16,16 +16,16 @@ typedef struct {
 
 typedef struct {
     rf_dtype dtype; /* the device's */
-    int seats;
+    int ring_size;
     rf_outputs outputs;
     int sequences, longest, blocks, cached, generated; /* as in rf_pack */
-    int own_blocks, own_rows, cached_blocks;           /* the seat's */
+    int own_blocks, own_rows, cached_blocks;           /* the rank's */
 } rf_workspace_shape;
 
-/* For a seat that owns nothing yet. */
-static inline rf_workspace_shape rf_shape_of(const rf_pack *pack, rf_dtype dtype, int seats, rf_outputs outputs) {
+/* For a rank that owns nothing yet. */
+static inline rf_workspace_shape rf_shape_of(const rf_pack *pack, rf_dtype dtype, int ring_size, rf_outputs outputs) {
     return (rf_workspace_shape){.dtype = dtype,
-                                .seats = seats,
+                                .ring_size = ring_size,
                                 .outputs = outputs,
                                 .sequences = pack->sequence_count,
                                 .longest = pack->longest,
@@ -58,7 +58,7 @@ typedef struct {
 
     double *frequencies;
     rf_block *own, *queries, *visits; /* as in rf_route; `own` has room for the blocks of generated tokens */
-    int own_room;                     /* its entries; a pruner has as many more for the table after each cut */
+    int own_capacity;                 /* its entries; a pruner has as many more for the table after each cut */
     void *state, *panels;
     rf_tile_scores scores;
     rf_tile_counts *counts;
@@ -69,7 +69,7 @@ typedef struct {
     /* For decoding: a row for each sequence. */
     rf_activations step;
     rf_tensor step_kv;
-    float *partials; /* one for each seat */
+    float *partials; /* one for each rank */
     void *scratch;
 } rf_workspace;
 

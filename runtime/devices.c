@@ -118,7 +118,7 @@ static rf_status place_ranks(rf_engine *engine, int gpu_count, int threads) {
     RF_TRY(rf_agree(world, rf_cuda_survey(gpu_count, gpus)));
     RF_TRY(rf_place_world(world, gpus, gpu_count, threads, engine->places, engine->ring_order));
     engine->threads = engine->places[world->rank].threads;
-    engine->seats = world->size;
+    engine->ring_size = world->size;
     for (int rank = 0; rank < world->size; rank++) {
         if (!rf_is_confined(world->members, engine->places, rank)) continue;
         rf_engine_note(engine, "%s", rf_last_error());

@@ -92,7 +92,7 @@ static rf_status prepare_ring(rf_engine *engine, const rf_options *options) {
     engine->layout = (rf_layout_kind)layout;
     RF_TRY(RF_NEW(engine->places, engine->world.size));
     RF_TRY(RF_NEW(engine->ring_order, engine->world.size));
-    return RF_NEW(engine->powers, engine->world.size);
+    return RF_NEW(engine->capabilities, engine->world.size);
 }
 
 static rf_status join(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
@@ -156,7 +156,7 @@ void rf_close(rf_engine *engine) {
     rf_world_close(&engine->world);
     free(engine->places);
     free(engine->ring_order);
-    free(engine->powers);
+    free(engine->capabilities);
     free(engine);
 }
 
@@ -234,7 +234,7 @@ static rf_status share_prompts(rf_world *world, rf_prompts *prompts) {
 }
 
 rf_status rf_engine_read_prompts(rf_engine *engine, const rf_input *inputs, int count, const rf_truncation *truncation,
-                                 rf_prelude prelude, rf_prompts *prompts) {
+                                 rf_cached_prefix prefix, rf_prompts *prompts) {
     rf_world *world = &engine->world;
     const double start = rf_now();
     *prompts = (rf_prompts){0};
@@ -242,7 +242,7 @@ rf_status rf_engine_read_prompts(rf_engine *engine, const rf_input *inputs, int 
     RF_TRY(rf_agree_on(world, "--truncate", truncation->tokens));
     RF_TRY(rf_agree_on(world, "--truncate-side", truncation->side));
     RF_TRY(rf_agree(world, world->rank == 0
-                               ? rf_read_prompts(&engine->reader, inputs, count, truncation, prelude, prompts)
+                               ? rf_read_prompts(&engine->reader, inputs, count, truncation, prefix, prompts)
                                : RF_OK));
     RF_TRY(share_prompts(world, prompts));
     engine->load_seconds += rf_now() - start;

@@ -20,25 +20,25 @@ struct rf_engine {
     int threads;
     rf_transport *transport;
     int *ring_order; /* [ranks] */
-    int seats;       /* the first so many of those take part in a prefill; the others sleep */
+    int ring_size;   /* the first so many of those take part in a prefill; the others sleep */
 
     rf_layout_kind layout;
-    rf_power *powers; /* by rank */
-    bool measured;    /* their speeds are operations per second, and not mere proportions */
+    rf_capability *capabilities; /* by rank */
+    bool measured;               /* their speeds are operations per second, and not mere proportions */
 
     bool loaded, warm;
     rf_weights weights;
     double load_seconds;
 };
 
-/* As rf_open, but stops at the devices, the transport and the ring's order: no model, no checks and no powers. */
+/* As rf_open, but stops at the devices, the transport and the ring's order: no model, no checks and no capabilities. */
 rf_status rf_engine_open_bare(MPI_Comm comm, const rf_options *options, rf_engine **engine);
 
 /* This rank's place in ring_order. */
-static inline int rf_engine_seat(const rf_engine *engine) {
-    int seat = 0;
-    while (engine->ring_order[seat] != engine->world.rank) seat++;
-    return seat;
+static inline int rf_engine_ring_rank(const rf_engine *engine) {
+    int ring_rank = 0;
+    while (engine->ring_order[ring_rank] != engine->world.rank) ring_rank++;
+    return ring_rank;
 }
 
 /* With the defaults in place of NULL: notes go to standard error. */
@@ -55,10 +55,10 @@ rf_status rf_engine_weights_unchanged(const rf_engine *engine);
 
 /* The rest is collective, and gives every rank the same status unless it breaks the world. */
 
-/* Sets places, device, threads, transport, ring_order and seats. */
+/* Sets places, device, threads, transport, ring_order and ring_size. */
 rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options);
 
-/* Sets powers: the ranks' speeds, as --speeds says, and their room in memory. */
+/* Sets capabilities: the ranks' speeds, as --speeds says, and their room in memory. */
 rf_status rf_engine_weigh_ranks(rf_engine *engine, const char *speeds);
 
 /* Brings the weights to the device, the first time. */
@@ -70,6 +70,6 @@ rf_status rf_engine_hash_weights(rf_engine *engine);
 
 /* Rank 0 reads prompts that the model can take, and all get them. Free them after a failure too. */
 rf_status rf_engine_read_prompts(rf_engine *engine, const rf_input *inputs, int count, const rf_truncation *truncation,
-                                 rf_prelude prelude, rf_prompts *prompts);
+                                 rf_cached_prefix prefix, rf_prompts *prompts);
 
 #endif

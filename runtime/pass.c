@@ -11,36 +11,38 @@ static const struct {
     rf_link_rate link;
 } typical[] = {{400e12, {25e9, 20e-6}}, {100e9, {1e9, 100e-6}}}; /* GPUs, CPUs */
 
-rf_agenda rf_engine_agenda(const rf_engine *engine, rf_outputs outputs, rf_power *powers) {
+rf_batch_plan rf_engine_batch_plan(const rf_engine *engine, rf_outputs outputs, rf_capability *capabilities) {
     const bool cpu = engine->device->on_host;
-    const double scale = engine->measured ? 1 : typical[cpu].operations / engine->powers[0].attention;
-    for (int seat = 0; seat < engine->seats; seat++) {
-        const rf_power power = engine->powers[engine->ring_order[seat]];
-        powers[seat] = (rf_power){scale * power.attention, scale * power.projection, power.room};
+    const double scale = engine->measured ? 1 : typical[cpu].operations / engine->capabilities[0].attention;
+    for (int ring_rank = 0; ring_rank < engine->ring_size; ring_rank++) {
+        const rf_capability capability = engine->capabilities[engine->ring_order[ring_rank]];
+        capabilities[ring_rank] =
+            (rf_capability){scale * capability.attention, scale * capability.projection, capability.capacity};
     }
-    return (rf_agenda){
-        .job = {&engine->model->config, engine->device->dtype, NULL, engine->seats, outputs, engine->layout},
-        .powers = powers,
+    return (rf_batch_plan){
+        .job = {&engine->model->config, engine->device->dtype, NULL, engine->ring_size, outputs, engine->layout},
+        .capabilities = capabilities,
         .link = typical[cpu].link,
         .attention_work = 1};
 }
 
-rf_status rf_pass_seat(rf_engine *engine, const rf_task *task, const rf_sparsity *sparsity, rf_outputs outputs,
+rf_status rf_pass_join(rf_engine *engine, const rf_task *task, const rf_sparsity *sparsity, rf_outputs outputs,
                        rf_pass *pass) {
-    const int seat = rf_engine_seat(engine) - task->first_seat;
-    if (seat < 0 || seat >= task->seats) return RF_OK;
-    pass->seated = true;
-    pass->group = (rf_group){&engine->world, engine->ring_order + task->first_seat, task->seats, seat};
-    RF_TRY(RF_NEW(pass->powers, task->seats));
-    for (int other = 0; other < task->seats; other++) pass->powers[other] = engine->powers[pass->group.ranks[other]];
+    const int ring_rank = rf_engine_ring_rank(engine) - task->first_ring_rank;
+    if (ring_rank < 0 || ring_rank >= task->ring_size) return RF_OK;
+    pass->in_ring = true;
+    pass->group = (rf_group){&engine->world, engine->ring_order + task->first_ring_rank, task->ring_size, ring_rank};
+    RF_TRY(RF_NEW(pass->capabilities, task->ring_size));
+    for (int other = 0; other < task->ring_size; other++)
+        pass->capabilities[other] = engine->capabilities[pass->group.ranks[other]];
     pass->prefill = (rf_prefill){.config = &engine->model->config,
                                  .weights = &engine->weights,
                                  .layout = &pass->schedule.layout,
-                                 .powers = pass->powers,
+                                 .capabilities = pass->capabilities,
                                  .route = &pass->route,
                                  .sparsity = sparsity,
                                  .outputs = outputs};
-    RF_TRY(rf_route_make(&pass->schedule.layout, seat, &pass->route));
+    RF_TRY(rf_route_make(&pass->schedule.layout, ring_rank, &pass->route));
     RF_TRY(rf_prefill_open(&pass->prefill, engine->transport, pass->group.ranks));
     if (engine->warm || engine->device->on_host) return RF_OK;
     engine->warm = true;
@@ -49,7 +51,7 @@ rf_status rf_pass_seat(rf_engine *engine, const rf_task *task, const rf_sparsity
 
 void rf_pass_forward(rf_engine *engine, rf_pass *pass, const rf_observer *observer) {
     if (observer->progress) observer->progress(observer->context, 0);
-    if (!pass->seated) return;
+    if (!pass->in_ring) return;
     const double start = rf_now();
     rf_range_push("prefill");
     const rf_status status = rf_forward(&pass->prefill, observer);
@@ -61,7 +63,7 @@ void rf_pass_forward(rf_engine *engine, rf_pass *pass, const rf_observer *observ
 
 void rf_pass_close(rf_pass *pass) {
     rf_prefill_close(&pass->prefill);
-    free(pass->powers);
+    free(pass->capabilities);
     rf_route_free(&pass->route);
     rf_schedule_free(&pass->schedule);
     rf_pack_free(&pass->pack);
@@ -69,13 +71,13 @@ void rf_pass_close(rf_pass *pass) {
 
 /* Every rank comes to the same schedule, or the same refusal. */
 static rf_status schedule_lone(const rf_engine *engine, rf_outputs outputs, rf_pass *pass) {
-    rf_power *powers = NULL;
-    RF_TRY(RF_NEW(powers, engine->seats));
-    rf_agenda agenda = rf_engine_agenda(engine, outputs, powers);
-    agenda.sequences = &pass->lone;
-    const rf_status status =
-        rf_task_schedule(&agenda, &(rf_task){.seats = engine->seats, .count = 1}, &pass->pack, &pass->schedule);
-    free(powers);
+    rf_capability *capabilities = NULL;
+    RF_TRY(RF_NEW(capabilities, engine->ring_size));
+    rf_batch_plan batch_plan = rf_engine_batch_plan(engine, outputs, capabilities);
+    batch_plan.sequences = &pass->lone;
+    const rf_status status = rf_task_schedule(&batch_plan, &(rf_task){.ring_size = engine->ring_size, .count = 1},
+                                              &pass->pack, &pass->schedule);
+    free(capabilities);
     return status;
 }
 
@@ -93,7 +95,8 @@ rf_status rf_pass_open(rf_engine *engine, const rf_prompt *prompt, const rf_spar
     RF_TRY(rf_pruning_check(sparsity, &engine->model->config, outputs));
     RF_TRY(rf_agree(&engine->world, schedule_lone(engine, outputs, pass)));
     RF_TRY(rf_engine_load(engine));
-    return rf_agree(&engine->world, rf_pass_seat(engine, &(rf_task){.seats = engine->seats}, sparsity, outputs, pass));
+    return rf_agree(&engine->world,
+                    rf_pass_join(engine, &(rf_task){.ring_size = engine->ring_size}, sparsity, outputs, pass));
 }
 
 rf_status rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer) {

@@ -3,7 +3,7 @@
 #define RF_RUNTIME_PASS_H
 
 #include "dist/group.h"
-#include "model/agenda.h"
+#include "model/batch_plan.h"
 #include "model/prefill.h"
 #include "runtime/engine.h"
 
@@ -12,19 +12,20 @@ typedef struct {
     rf_pack pack;
     rf_schedule schedule;
 
-    bool seated; /* the rest is empty on a rank that sleeps */
+    bool in_ring; /* the rest is empty on a rank that sleeps */
     rf_group group;
-    rf_power *powers; /* by seat */
-    rf_route route;   /* as first dealt */
+    rf_capability *capabilities; /* by ring rank */
+    rf_route route;              /* as first dealt */
     rf_prefill prefill;
     double seconds; /* this rank's, for the last run */
 } rf_pass;
 
-/* Sets the caller's part of an agenda for the engine's seats. powers: [engine->seats], which the agenda points to. */
-rf_agenda rf_engine_agenda(const rf_engine *engine, rf_outputs outputs, rf_power *powers);
+/* Sets the caller's part of a batch plan for the engine's ranks. capabilities: [engine->ring_size], which the batch
+ * plan points to. */
+rf_batch_plan rf_engine_batch_plan(const rf_engine *engine, rf_outputs outputs, rf_capability *capabilities);
 
-/* Takes this rank's seat in a task whose pack and schedule the pass holds, and the memory for it. Not collective. */
-rf_status rf_pass_seat(rf_engine *engine, const rf_task *task, const rf_sparsity *sparsity, rf_outputs outputs,
+/* Joins a task whose pack and schedule the pass holds, and the memory for it. Not collective. */
+rf_status rf_pass_join(rf_engine *engine, const rf_task *task, const rf_sparsity *sparsity, rf_outputs outputs,
                        rf_pass *pass);
 
 /* Collective over the pass's ring. A failure ends the job. */
@@ -33,7 +34,7 @@ void rf_pass_forward(rf_engine *engine, rf_pass *pass, const rf_observer *observ
 /* Close a pass after a failure too. */
 void rf_pass_close(rf_pass *pass);
 
-/* ---- One prompt on all of the engine's seats ---- */
+/* ---- One prompt on all of the engine's ranks ---- */
 
 /* Refuses a job that their memory cannot hold, on all ranks alike and without communication. */
 rf_status rf_pass_fits(rf_engine *engine, int tokens, rf_outputs outputs);

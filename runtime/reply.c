@@ -19,7 +19,7 @@ typedef struct {
     float **logprobs;
 } gathering;
 
-/* Each value is zero on all seats but the one that computed it. */
+/* Each value is zero on all ranks but the one that computed it. */
 static rf_status gather_logits(const rf_pass *pass, bool keep, rf_reply *replies, gathering *g) {
     const int vocabulary = pass->prefill.config->vocabulary, sequences = pass->pack.sequence_count;
     const rf_route *route = pass->prefill.route;

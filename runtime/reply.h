@@ -10,9 +10,9 @@ typedef rf_request_result rf_reply;
 
 void rf_reply_free(rf_reply *reply);
 
-/* Reads a pass that has run. Collective over its ring, and a failure breaks the world. All seats get `tokens` and
- * `next_token`, which is RF_NO_TOKEN if the logits are not finite; seat 0 also gets the logits, if they are to be kept,
- * and any logprobs and perplexity. replies: [sequences], zeroed. */
+/* Reads a pass that has run. Collective over its ring, and a failure breaks the world. All ranks get `tokens` and
+ * `next_token`, which is RF_NO_TOKEN if the logits are not finite; ring rank 0 also gets the logits, if they are to be
+ * kept, and any logprobs and perplexity. replies: [sequences], zeroed. */
 rf_status rf_replies_gather(const rf_pass *pass, bool keep_logits, rf_reply *replies);
 
 /* Fails if anything that was computed is NaN or infinite. */

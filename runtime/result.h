@@ -10,9 +10,9 @@ typedef struct {
     rf_rank_result rank;
     uint64_t tiles_causal;
     double select_seconds, generate_seconds, linear_seconds;
-} rf_account;
+} rf_rank_totals;
 
-rf_status rf_account_add(rf_account *account, const rf_pass *pass);
+rf_status rf_totals_add(rf_rank_totals *totals, const rf_pass *pass);
 
 /* A result with so many empty replies. Free it after a failure too. */
 rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **result);
@@ -21,9 +21,9 @@ rf_reply *rf_result_replies(rf_result *result);
 /* What all ranks together spent in the projections, the MLP and the head, which no attention method shortens. */
 double rf_result_linear_seconds(const rf_result *result);
 
-/* Collective. Gives all ranks the root's replies, and sums up their accounts. longest: the prompt for which the ranks'
+/* Collective. Gives all ranks the root's replies, and sums up their totals. longest: the prompt for which the ranks'
  * speeds are stated. */
-rf_status rf_result_finish(rf_engine *engine, int root, rf_account mine, const rf_method_setup *method, int longest,
+rf_status rf_result_finish(rf_engine *engine, int root, rf_rank_totals mine, const rf_method_setup *method, int longest,
                            rf_result *result);
 
 /* Collective. All that, for the pass of one prompt. Fails if the logits or the log-probabilities are not finite. */

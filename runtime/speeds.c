@@ -3,7 +3,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "base/allowance.h"
+#include "base/quota.h"
 #include "base/sizes.h"
 #include "base/text.h"
 #include "model/rates.h"
@@ -15,7 +15,7 @@ typedef struct {
     uint64_t kind;   /* equal for ranks that should be equally fast */
     uint64_t memory; /* equal for ranks that share their memory */
     double free_bytes;
-    rf_power measured;
+    rf_capability measured;
 } traits;
 
 static uint64_t hash_processor_model(void) {
@@ -32,14 +32,14 @@ static rf_status describe_self(const rf_engine *engine, traits *mine) {
     const bool cpu = device->on_host;
     char kind[256];
     snprintf(kind, sizeof kind, "%s %s %g", device->name, device->kernel,
-             cpu ? fmin(engine->threads, rf_cpu_allowance()) : 0);
+             cpu ? fmin(engine->threads, rf_cpus_available()) : 0);
     mine->kind = XXH3_64bits_withSeed(kind, strlen(kind), cpu ? hash_processor_model() : 0);
     mine->memory = XXH3_64bits_withSeed(device->uuid, strlen(device->uuid),
                                         (uint64_t)engine->world.members[engine->world.rank].node);
     return device->ops->memory_left(device, &mine->free_bytes);
 }
 
-static void set_rooms(rf_engine *engine, const traits *all) {
+static void set_capacities(rf_engine *engine, const traits *all) {
     const rf_checkpoint *model = engine->model;
     const rf_device *device = engine->device;
     const bool mapped = device->on_host && model->stored;
@@ -48,7 +48,8 @@ static void set_rooms(rf_engine *engine, const traits *all) {
     for (int rank = 0; rank < engine->world.size; rank++) {
         int sharers = 0;
         for (int other = 0; other < engine->world.size; other++) sharers += all[other].memory == all[rank].memory;
-        engine->powers[rank] = (rf_power){1, 1, rf_room(all[rank].free_bytes / sharers, (double)weights)};
+        engine->capabilities[rank] =
+            (rf_capability){1, 1, rf_capacity(all[rank].free_bytes / sharers, (double)weights)};
     }
 }
 
@@ -59,7 +60,7 @@ static rf_status take_given_speeds(rf_engine *engine, const char *speeds) {
         double speed = 0;
         RF_TRY(rf_parse_positive("--speeds", item.text, &speed));
         if (speed < 1e-6 || speed > 1e6) return rf_refuse("--speeds takes values from 1e-6 to 1e6, not %s.", item.text);
-        if (given < ranks) engine->powers[given].attention = engine->powers[given].projection = speed;
+        if (given < ranks) engine->capabilities[given].attention = engine->capabilities[given].projection = speed;
     }
     return given == ranks ? RF_OK : rf_refuse("--speeds needs a value for each of the %d ranks, not %d.", ranks, given);
 }
@@ -80,8 +81,8 @@ static rf_status measure_speeds(rf_engine *engine, bool by_kind, traits *all) {
             projection += all[other].measured.projection;
             count++;
         }
-        engine->powers[rank].attention = attention / count;
-        engine->powers[rank].projection = projection / count;
+        engine->capabilities[rank].attention = attention / count;
+        engine->capabilities[rank].projection = projection / count;
     }
     return RF_OK;
 }
@@ -91,7 +92,7 @@ static rf_status weigh(rf_engine *engine, const char *speeds, traits *all) {
     traits mine = {0};
     RF_TRY(rf_agree(world, describe_self(engine, &mine)));
     RF_TRY(rf_all_gather(world, &mine, all, sizeof mine));
-    set_rooms(engine, all);
+    set_capacities(engine, all);
     if (speeds && strcmp(speeds, "measure") == 0) return measure_speeds(engine, false, all);
     if (speeds && strcmp(speeds, "auto") != 0) return take_given_speeds(engine, speeds);
     for (int rank = 1; rank < world->size; rank++)

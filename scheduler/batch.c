@@ -12,26 +12,27 @@ static int longest_first(const void *left, const void *right) {
     return a->ideal != b->ideal ? (a->ideal < b->ideal) - (a->ideal > b->ideal) : a->item - b->item;
 }
 
-/* Finds the ring of each width that holds most, and by that the fewest seats for each piece. */
+/* Finds the ring of each width that holds most, and by that the fewest ranks for each piece. */
 static rf_status survey_memory(rf_batch_planner *p) {
     const rf_batch *batch = p->batch;
     int64_t *most = NULL;
-    RF_TRY(RF_NEW(most, batch->seats + 1));
-    for (int first = 0; first < batch->seats; first++)
-        for (rf_batch_ring ring = rf_batch_ring_at(batch, first, 0); first + ring.seats < batch->seats;) {
+    RF_TRY(RF_NEW(most, batch->ring_size + 1));
+    for (int first = 0; first < batch->ring_size; first++)
+        for (rf_batch_ring ring = rf_batch_ring_at(batch, first, 0); first + ring.ring_size < batch->ring_size;) {
             rf_batch_ring_widen(batch, &ring);
-            if (ring.room > most[ring.seats]) most[ring.seats] = ring.room, p->roomiest[ring.seats] = first;
+            if (ring.capacity > most[ring.ring_size])
+                most[ring.ring_size] = ring.capacity, p->largest[ring.ring_size] = first;
         }
     for (rf_batch_piece *piece = p->pieces; piece < p->pieces + batch->item_count; piece++)
-        for (int seats = 1; seats <= batch->seats && piece->fewest == 0; seats++)
-            if (piece->load.blocks <= most[seats]) piece->fewest = seats;
+        for (int ring_size = 1; ring_size <= batch->ring_size && piece->fewest == 0; ring_size++)
+            if (piece->load.blocks <= most[ring_size]) piece->fewest = ring_size;
     free(most);
     return RF_OK;
 }
 
 static void survey_work(rf_batch_planner *p) {
     const rf_batch *batch = p->batch;
-    const rf_batch_ring all = rf_batch_ring_at(batch, 0, batch->seats);
+    const rf_batch_ring all = rf_batch_ring_at(batch, 0, batch->ring_size);
     rf_batch_load total = {0};
     for (int item = 0; item < batch->item_count; item++) {
         const rf_batch_load load = rf_batch_load_of(batch, item);
@@ -41,21 +42,22 @@ static void survey_work(rf_batch_planner *p) {
         total = rf_batch_load_join(&total, &load);
     }
     qsort(p->pieces, (size_t)batch->item_count, sizeof *p->pieces, longest_first);
-    for (int seat = 0; seat < batch->seats; seat++) {
-        const rf_batch_ring one = rf_batch_ring_at(batch, seat, 1);
-        p->speeds[seat] = p->ideal > 0 ? p->ideal / rf_batch_ideal_seconds(batch, &total, &one) : 1.0 / batch->seats;
+    for (int rank = 0; rank < batch->ring_size; rank++) {
+        const rf_batch_ring one = rf_batch_ring_at(batch, rank, 1);
+        p->speeds[rank] =
+            p->ideal > 0 ? p->ideal / rf_batch_ideal_seconds(batch, &total, &one) : 1.0 / batch->ring_size;
     }
 }
 
 static rf_status planner_open(rf_batch_planner *p) {
-    const int items = p->batch->item_count, seats = p->batch->seats;
+    const int items = p->batch->item_count, ring_size = p->batch->ring_size;
     RF_TRY(RF_NEW(p->pieces, items));
     RF_TRY(RF_NEW(p->trial.choices, items));
-    RF_TRY(RF_NEW(p->roomiest, seats + 1));
-    RF_TRY(RF_NEW(p->speeds, seats));
-    RF_TRY(RF_NEW(p->free_at, seats));
-    RF_TRY(RF_NEW(p->last_task, seats));
-    RF_TRY(RF_NEW(p->loads, seats));
+    RF_TRY(RF_NEW(p->largest, ring_size + 1));
+    RF_TRY(RF_NEW(p->speeds, ring_size));
+    RF_TRY(RF_NEW(p->free_at, ring_size));
+    RF_TRY(RF_NEW(p->last_task, ring_size));
+    RF_TRY(RF_NEW(p->loads, ring_size));
     survey_work(p);
     return survey_memory(p);
 }
@@ -63,7 +65,7 @@ static rf_status planner_open(rf_batch_planner *p) {
 static void planner_close(rf_batch_planner *p) {
     free(p->pieces);
     free(p->trial.choices);
-    free(p->roomiest);
+    free(p->largest);
     free(p->speeds);
     free(p->free_at);
     free(p->last_task);
@@ -87,14 +89,14 @@ static void search_flexible(rf_batch_planner *p, rf_batch_draft *best, rf_batch_
     search(p, RF_PER_RANK, best);
     search(p, RF_ONE_RING, one_ring);
     p->grouping = RF_FLEXIBLE;
-    /* A seat by itself may hold what the whole ring, with its panels, cannot. */
+    /* A rank by itself may hold what the whole ring, with its panels, cannot. */
     if (one_ring->seconds < best->seconds && is_allowed(p, one_ring)) rf_batch_copy(p, best, one_ring);
     search(p, RF_FLEXIBLE, best);
 }
 
 static int ascending(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
-static void publish(rf_batch_planner *p, rf_batch_draft *draft, rf_batch_plan *plan) {
+static void publish(rf_batch_planner *p, rf_batch_draft *draft, rf_assignment *plan) {
     rf_batch_replay(p, draft);
     plan->task_count = p->task_count;
     plan->seconds = draft->seconds;
@@ -105,7 +107,7 @@ static void publish(rf_batch_planner *p, rf_batch_draft *draft, rf_batch_plan *p
         qsort(plan->items + task->first, (size_t)task->count, sizeof *plan->items, ascending);
 }
 
-static rf_status make_plan(rf_batch_planner *p, rf_batch_draft *best, rf_batch_draft *spare, rf_batch_plan *plan) {
+static rf_status make_plan(rf_batch_planner *p, rf_batch_draft *best, rf_batch_draft *spare, rf_assignment *plan) {
     const rf_batch *batch = p->batch;
     RF_TRY(planner_open(p));
     RF_TRY(RF_NEW(best->choices, batch->item_count));
@@ -118,12 +120,12 @@ static rf_status make_plan(rf_batch_planner *p, rf_batch_draft *best, rf_batch_d
     return RF_OK;
 }
 
-rf_status rf_plan_batch(const rf_batch *batch, rf_batch_plan *plan) {
-    *plan = (rf_batch_plan){0};
-    bool moves = batch->seats == 1 || (batch->seats > 1 && batch->link.bytes_per_second > 0);
-    for (int seat = 0; seat < batch->seats; seat++)
-        moves &= batch->powers[seat].attention > 0 && batch->powers[seat].projection > 0;
-    if (!moves) return rf_fail("a batch's plan needs seats and links whose rates are above 0");
+rf_status rf_assign_batch(const rf_batch *batch, rf_assignment *plan) {
+    *plan = (rf_assignment){0};
+    bool moves = batch->ring_size == 1 || (batch->ring_size > 1 && batch->link.bytes_per_second > 0);
+    for (int rank = 0; rank < batch->ring_size; rank++)
+        moves &= batch->capabilities[rank].attention > 0 && batch->capabilities[rank].projection > 0;
+    if (!moves) return rf_fail("a batch's plan needs ranks and links whose rates are above 0");
     RF_TRY(RF_NEW(plan->tasks, batch->item_count));
     RF_TRY(RF_NEW(plan->items, batch->item_count));
     if (batch->item_count == 0) return RF_OK;
@@ -136,8 +138,8 @@ rf_status rf_plan_batch(const rf_batch *batch, rf_batch_plan *plan) {
     return status;
 }
 
-void rf_batch_plan_free(rf_batch_plan *plan) {
+void rf_assignment_free(rf_assignment *plan) {
     free(plan->tasks);
     free(plan->items);
-    *plan = (rf_batch_plan){0};
+    *plan = (rf_assignment){0};
 }

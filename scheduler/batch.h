@@ -1,7 +1,7 @@
-/* Flexible Context Parallelism: which of a batch's requests run together, and on which seats.
+/* Flexible Context Parallelism: which of a batch's requests run together, and on which ranks.
  *
- * A plan is a list of tasks. A task is one prefill of some items, packed together, on a ring of neighbouring seats.
- * Each seat runs the tasks that it is in, in the list's order, and a task starts when all its seats are free. */
+ * A plan is a list of tasks. A task is one prefill of some items, packed together, on a ring of neighbouring ranks.
+ * Each rank runs the tasks that it is in, in the list's order, and a task starts when all its ranks are free. */
 #ifndef RF_SCHEDULER_BATCH_H
 #define RF_SCHEDULER_BATCH_H
 
@@ -17,8 +17,8 @@ typedef struct {
 
 typedef enum {
     RF_FLEXIBLE, /* rings of any size */
-    RF_ONE_RING, /* every task on all seats */
-    RF_PER_RANK, /* every item on one seat, or on the fewest that can hold it */
+    RF_ONE_RING, /* every task on all ranks */
+    RF_PER_RANK, /* every item on one rank, or on the fewest that can hold it */
 } rf_grouping;
 
 /* By grouping, then NULL. */
@@ -26,22 +26,22 @@ extern const char *const rf_grouping_names[];
 
 typedef struct {
     const rf_batch_item *items;
-    int item_count, seats;
-    const rf_power *powers; /* [seats], in operations per second */
-    const int *most_blocks; /* [seats]: what a seat can hold on a ring of several */
-    const int *most_alone;  /* [seats]: and by itself, with no panels */
+    int item_count, ring_size;
+    const rf_capability *capabilities; /* [ring_size], in operations per second */
+    const int *most_blocks;            /* [ring_size]: what a rank can hold on a ring of several */
+    const int *most_alone;             /* [ring_size]: and by itself, with no panels */
     rf_job_cost cost;
     rf_link_rate link;
 
     /* Limits on packing, which a single item may pass. Small tasks give their results sooner. */
     int most_requests;   /* in a task */
-    int blocks_per_seat; /* at which a device runs at full speed */
+    int blocks_per_rank; /* at which a device runs at full speed */
     rf_grouping grouping;
 } rf_batch;
 
 typedef struct {
-    int first_seat, seats;
-    int first, count;  /* its entries in rf_batch_plan.items */
+    int first_ring_rank, ring_size;
+    int first, count;  /* its entries in rf_assignment.items */
     double start, end; /* predicted, in seconds */
 } rf_task;
 
@@ -50,11 +50,11 @@ typedef struct {
     rf_task *tasks;
     int *items;     /* [item_count], task by task, ascending within each */
     double seconds; /* predicted */
-} rf_batch_plan;
+} rf_assignment;
 
-/* The same batch gives the same plan. An item that no ring can hold gets a task of its own on all seats, for the caller
+/* The same batch gives the same plan. An item that no ring can hold gets a task of its own on all ranks, for the caller
  * to refuse. Free the plan after a failure too. */
-rf_status rf_plan_batch(const rf_batch *batch, rf_batch_plan *plan);
-void rf_batch_plan_free(rf_batch_plan *plan);
+rf_status rf_assign_batch(const rf_batch *batch, rf_assignment *plan);
+void rf_assignment_free(rf_assignment *plan);
 
 #endif

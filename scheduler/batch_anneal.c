@@ -9,12 +9,12 @@
 enum {
     MOST_PIECES = 160,
     MOST_PLAYS = 150000, /* of a choice, in all */
-    STEPS = 150,         /* in a round, for each piece and seat */
+    STEPS = 150,         /* in a round, for each piece and rank */
     MOST_ROUNDS = 12,
     FIXED_WIDTH_ROUNDS = 2, /* with far fewer drafts to choose from */
 };
 
-/* The first threshold, as a share of the time, is 1 to 8 times this over pieces * (pieces + seats). */
+/* The first threshold, as a share of the time, is 1 to 8 times this over pieces * (pieces + ranks). */
 static const double HEAT = 3;
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
 static int below(walk *w, int bound) { return (int)((rf_random_bits(1, w->draws++) >> 32) * (uint64_t)bound >> 32); }
 
 static bool move_to(walk *w, rf_batch_choice *choice, int first, int end) {
-    if (first < 0 || first >= end || end > w->p->batch->seats) return false;
+    if (first < 0 || first >= end || end > w->p->batch->ring_size) return false;
     const rf_batch_ring ring = rf_batch_ring_at(w->p->batch, first, end - first);
     if (!rf_batch_allows(w->p, choice->piece, &ring)) return false;
     *choice = rf_batch_choose(w->p, choice->piece, &ring);
@@ -45,7 +45,7 @@ static void reorder(walk *w, int from, int to) {
 static bool move_border(walk *w, int border, int moved) {
     bool any = false;
     for (rf_batch_choice *c = w->choices; c < w->choices + w->count; c++) {
-        const int first = c->ring.first, end = first + c->ring.seats;
+        const int first = c->ring.first, end = first + c->ring.ring_size;
         if (first == border) any |= move_to(w, c, moved, end);
         if (end == border) any |= move_to(w, c, first, moved);
     }
@@ -56,9 +56,9 @@ static bool move_border(walk *w, int border, int moved) {
 static bool trade_rings(walk *w, int first, int end, int other_first, int other_end) {
     bool any = false;
     for (rf_batch_choice *c = w->choices; c < w->choices + w->count; c++) {
-        if (c->ring.first == first && c->ring.seats == end - first)
+        if (c->ring.first == first && c->ring.ring_size == end - first)
             any |= move_to(w, c, other_first, other_end);
-        else if (c->ring.first == other_first && c->ring.seats == other_end - other_first)
+        else if (c->ring.first == other_first && c->ring.ring_size == other_end - other_first)
             any |= move_to(w, c, first, end);
     }
     return any;
@@ -66,12 +66,13 @@ static bool trade_rings(walk *w, int first, int end, int other_first, int other_
 
 /* False if nothing changed. */
 static bool change(walk *w) {
-    const int seats = w->p->batch->seats, i = below(w, w->count), j = below(w, w->count);
+    const int ring_size = w->p->batch->ring_size, i = below(w, w->count), j = below(w, w->count);
     rf_batch_choice *a = &w->choices[i], *b = &w->choices[j];
-    const int first = a->ring.first, end = first + a->ring.seats, nudge = 2 * below(w, 2) - 1;
-    const int b_first = b->ring.first, b_end = b_first + b->ring.seats;
-    const int any_seats = w->p->grouping == RF_FLEXIBLE && below(w, 3) > 0 ? 1 + below(w, seats) : a->ring.seats;
-    const int any_first = below(w, seats - any_seats + 1), any_end = any_first + any_seats;
+    const int first = a->ring.first, end = first + a->ring.ring_size, nudge = 2 * below(w, 2) - 1;
+    const int b_first = b->ring.first, b_end = b_first + b->ring.ring_size;
+    const int any_ranks =
+        w->p->grouping == RF_FLEXIBLE && below(w, 3) > 0 ? 1 + below(w, ring_size) : a->ring.ring_size;
+    const int any_first = below(w, ring_size - any_ranks + 1), any_end = any_first + any_ranks;
     switch (below(w, 8)) {
     case 0: reorder(w, i, j); return i != j;
     case 1: return below(w, 2) ? move_to(w, a, first + nudge, end) : move_to(w, a, first, end + nudge);
@@ -84,20 +85,21 @@ static bool change(walk *w) {
     }
 }
 
-/* Most changes leave the last seat's end alone. The other seats' ends tell which of those make room. */
+/* Most changes leave the last rank's end alone. The other ranks' ends tell which of those make room. */
 static double score(rf_batch_planner *p, rf_batch_draft *draft) {
     rf_batch_replay(p, draft);
     double squares = 0;
-    for (int seat = 0; seat < p->batch->seats; seat++) squares += p->speeds[seat] * p->free_at[seat] * p->free_at[seat];
+    for (int rank = 0; rank < p->batch->ring_size; rank++)
+        squares += p->speeds[rank] * p->free_at[rank] * p->free_at[rank];
     return draft->seconds + sqrt(squares);
 }
 
 void rf_batch_anneal(rf_batch_planner *p, rf_batch_draft *best) {
-    const int count = p->batch->item_count, seats = p->batch->seats;
-    if (count > MOST_PIECES || seats == 1) return;
-    int64_t plays = seats / 4; /* in a step. Passing over a seat costs far less than a choice. */
-    for (int i = 0; i < count; i++) plays += 1 + best->choices[i].ring.seats / 16;
-    const int64_t steps = rf_min((int64_t)STEPS * (count + seats), MOST_PLAYS / plays);
+    const int count = p->batch->item_count, ring_size = p->batch->ring_size;
+    if (count > MOST_PIECES || ring_size == 1) return;
+    int64_t plays = ring_size / 4; /* in a step. Passing over a rank costs far less than a choice. */
+    for (int i = 0; i < count; i++) plays += 1 + best->choices[i].ring.ring_size / 16;
+    const int64_t steps = rf_min((int64_t)STEPS * (count + ring_size), MOST_PLAYS / plays);
     const int64_t rounds =
         rf_min(p->grouping == RF_FLEXIBLE ? MOST_ROUNDS : FIXED_WIDTH_ROUNDS, MOST_PLAYS / plays / steps);
 
@@ -106,13 +108,13 @@ void rf_batch_anneal(rf_batch_planner *p, rf_batch_draft *best) {
     walk w = {.p = p, .choices = p->trial.choices, .count = count};
     double best_score = score(p, best);
     for (int round = 0; round < rounds; round++) {
-        const double heat = best->seconds * (1 << round % 4) * HEAT / (count * (double)(count + seats));
+        const double trial = best->seconds * (1 << round % 4) * HEAT / (count * (double)(count + ring_size));
         double current_score = best_score;
         rf_batch_copy(p, &current, best);
         rf_batch_copy(p, &p->trial, best);
         for (int64_t step = 0; step < steps; step++) {
             if (!change(&w)) continue;
-            const double now = score(p, &p->trial), threshold = heat * (double)(steps - step) / (double)steps;
+            const double now = score(p, &p->trial), threshold = trial * (double)(steps - step) / (double)steps;
             if (p->trial.seconds < best->seconds || (p->trial.seconds == best->seconds && now < best_score))
                 rf_batch_copy(p, best, &p->trial), best_score = now;
             if (now <= current_score - threshold * log((1 + below(&w, 1024)) / 1024.0))

@@ -4,8 +4,8 @@
 #include <string.h>
 
 bool rf_batch_allows(const rf_batch_planner *p, const rf_batch_piece *piece, const rf_batch_ring *ring) {
-    if (p->grouping == RF_ONE_RING || piece->fewest == 0) return ring->seats == p->batch->seats;
-    return piece->load.blocks <= ring->room && (p->grouping == RF_FLEXIBLE || ring->seats == piece->fewest);
+    if (p->grouping == RF_ONE_RING || piece->fewest == 0) return ring->ring_size == p->batch->ring_size;
+    return piece->load.blocks <= ring->capacity && (p->grouping == RF_FLEXIBLE || ring->ring_size == piece->fewest);
 }
 
 rf_batch_choice rf_batch_choose(const rf_batch_planner *p, const rf_batch_piece *piece, const rf_batch_ring *ring) {
@@ -14,33 +14,36 @@ rf_batch_choice rf_batch_choose(const rf_batch_planner *p, const rf_batch_piece 
 
 void rf_batch_rewind(rf_batch_planner *p) {
     p->task_count = 0;
-    for (int seat = 0; seat < p->batch->seats; seat++) p->free_at[seat] = 0, p->last_task[seat] = -1;
+    for (int rank = 0; rank < p->batch->ring_size; rank++) p->free_at[rank] = 0, p->last_task[rank] = -1;
 }
 
 static bool packs(const rf_batch *batch, const rf_batch_load *a, const rf_batch_load *b, const rf_batch_ring *ring) {
     const int64_t blocks = a->blocks + b->blocks;
-    return a->requests + b->requests <= batch->most_requests && blocks <= ring->room &&
-           blocks <= (int64_t)batch->blocks_per_seat * ring->seats;
+    return a->requests + b->requests <= batch->most_requests && blocks <= ring->capacity &&
+           blocks <= (int64_t)batch->blocks_per_rank * ring->ring_size;
 }
 
 bool rf_batch_play(rf_batch_planner *p, rf_batch_choice *choice, double deadline) {
     const rf_batch_ring *ring = &choice->ring;
     const int first = ring->first, last = p->last_task[first];
-    bool open = last >= 0 && p->tasks[last].seats == ring->seats;
+    bool open = last >= 0 && p->tasks[last].ring_size == ring->ring_size;
     double start = 0;
-    for (int seat = first; seat < first + ring->seats; seat++) {
-        start = rf_greater(start, p->free_at[seat]);
-        open &= p->last_task[seat] == last;
+    for (int rank = first; rank < first + ring->ring_size; rank++) {
+        start = rf_greater(start, p->free_at[rank]);
+        open &= p->last_task[rank] == last;
     }
 
-    rf_task task = {
-        .first_seat = first, .seats = ring->seats, .count = 1, .start = start, .end = start + choice->seconds};
+    rf_task task = {.first_ring_rank = first,
+                    .ring_size = ring->ring_size,
+                    .count = 1,
+                    .start = start,
+                    .end = start + choice->seconds};
     rf_batch_load load = choice->piece->load;
     choice->task = p->task_count;
     if (open && packs(p->batch, &p->loads[first], &load, ring)) {
         const rf_batch_load both = rf_batch_load_join(&p->loads[first], &load);
         const double end = p->tasks[last].start + rf_batch_seconds(p->batch, &both, ring);
-        if (ring->seats == 1 || end <= task.end * (1 + 1e-9)) {
+        if (ring->ring_size == 1 || end <= task.end * (1 + 1e-9)) {
             task = p->tasks[last], task.count++, task.end = end;
             load = both, choice->task = last;
         }
@@ -50,14 +53,14 @@ bool rf_batch_play(rf_batch_planner *p, rf_batch_choice *choice, double deadline
     p->task_count += choice->task == p->task_count;
     p->tasks[choice->task] = task;
     p->loads[first] = load;
-    for (int seat = first; seat < first + ring->seats; seat++)
-        p->free_at[seat] = task.end, p->last_task[seat] = choice->task;
+    for (int rank = first; rank < first + ring->ring_size; rank++)
+        p->free_at[rank] = task.end, p->last_task[rank] = choice->task;
     return true;
 }
 
 double rf_batch_played(const rf_batch_planner *p) {
     double seconds = 0;
-    for (int seat = 0; seat < p->batch->seats; seat++) seconds = rf_greater(seconds, p->free_at[seat]);
+    for (int rank = 0; rank < p->batch->ring_size; rank++) seconds = rf_greater(seconds, p->free_at[rank]);
     return seconds;
 }
 

@@ -10,8 +10,8 @@
 typedef struct {
     rf_batch_load load;
     int item;
-    int fewest;   /* seats that can hold it, or 0 if none can */
-    double ideal; /* seconds at all seats' summed speed */
+    int fewest;   /* ranks that can hold it, or 0 if none can */
+    double ideal; /* seconds at all ranks' summed speed */
 } rf_batch_piece;
 
 typedef struct {
@@ -30,17 +30,17 @@ typedef struct {
     const rf_batch *batch;
     rf_grouping grouping;
     rf_batch_piece *pieces; /* [item_count], longest first */
-    int *roomiest;          /* [seats + 1]: by width, the first seat of the ring that holds most */
-    double *speeds;         /* [seats]: shares of the whole, on this batch's mix of work */
+    int *largest;           /* [ring_size + 1]: by width, the first rank of the ring that holds most */
+    double *speeds;         /* [ring_size]: shares of the whole, on this batch's mix of work */
     double ideal;           /* seconds for the batch, if it divided perfectly */
     rf_batch_draft trial;   /* a search's scratch */
 
     /* What has been played. */
     int task_count;
     rf_task *tasks;       /* [item_count], without `first` */
-    double *free_at;      /* [seats] */
-    int *last_task;       /* [seats], or -1 */
-    rf_batch_load *loads; /* [seats]: of the last task that began with this seat */
+    double *free_at;      /* [ring_size] */
+    int *last_task;       /* [ring_size], or -1 */
+    rf_batch_load *loads; /* [ring_size]: of the last task that began with this rank */
 } rf_batch_planner;
 
 /* Whether memory and the grouping let a piece run on a ring. */
@@ -50,7 +50,7 @@ rf_batch_choice rf_batch_choose(const rf_batch_planner *p, const rf_batch_piece 
 void rf_batch_rewind(rf_batch_planner *p);
 /* Plays one more choice, unless it would end after the deadline. */
 bool rf_batch_play(rf_batch_planner *p, rf_batch_choice *choice, double deadline);
-/* When the last seat is free. */
+/* When the last rank is free. */
 double rf_batch_played(const rf_batch_planner *p);
 /* Plays a whole draft from the start, and sets its time. */
 void rf_batch_replay(rf_batch_planner *p, rf_batch_draft *draft);

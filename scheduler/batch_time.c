@@ -31,48 +31,49 @@ rf_batch_load rf_batch_load_join(const rf_batch_load *a, const rf_batch_load *b)
 }
 
 void rf_batch_ring_widen(const rf_batch *batch, rf_batch_ring *ring) {
-    const int seat = ring->first + ring->seats++;
-    const rf_power *power = &batch->powers[seat];
-    if (ring->seats == 2) ring->room = batch->most_blocks[ring->first];
-    ring->room += ring->seats == 1 ? batch->most_alone[seat] : batch->most_blocks[seat];
-    ring->attention += power->attention;
-    ring->projection += power->projection;
-    ring->fastest = rf_greater(ring->fastest, power->projection);
-    ring->slowest = rf_lesser(ring->slowest, power->projection);
-    ring->fastest_attention = rf_greater(ring->fastest_attention, power->attention);
-    ring->first_full = rf_lesser(ring->first_full, batch->most_blocks[seat] / power->projection);
+    const int rank = ring->first + ring->ring_size++;
+    const rf_capability *capability = &batch->capabilities[rank];
+    if (ring->ring_size == 2) ring->capacity = batch->most_blocks[ring->first];
+    ring->capacity += ring->ring_size == 1 ? batch->most_alone[rank] : batch->most_blocks[rank];
+    ring->attention += capability->attention;
+    ring->projection += capability->projection;
+    ring->fastest = rf_greater(ring->fastest, capability->projection);
+    ring->slowest = rf_lesser(ring->slowest, capability->projection);
+    ring->fastest_attention = rf_greater(ring->fastest_attention, capability->attention);
+    ring->first_full = rf_lesser(ring->first_full, batch->most_blocks[rank] / capability->projection);
 }
 
-rf_batch_ring rf_batch_ring_at(const rf_batch *batch, int first, int seats) {
+rf_batch_ring rf_batch_ring_at(const rf_batch *batch, int first, int ring_size) {
     rf_batch_ring ring = {.first = first, .slowest = INFINITY, .first_full = INFINITY};
-    while (ring.seats < seats) rf_batch_ring_widen(batch, &ring);
+    while (ring.ring_size < ring_size) rf_batch_ring_widen(batch, &ring);
     return ring;
 }
 
 static const double ROUNDING = 1e-9;
 
-/* How much longer whole blocks take than blocks cut at will. The ring counts as a mix of its fastest seat and its
+/* How much longer whole blocks take than blocks cut at will. The ring counts as a mix of its fastest rank and its
  * slowest, with the same summed speed, which is exact for two kinds. Time is in blocks of the fastest. */
 static double stretch_by_blocks(const rf_batch_ring *ring, double blocks) {
     const double worth = ring->projection / ring->fastest, pace = ring->slowest / ring->fastest, ideal = blocks / worth;
     if (pace > 1 - ROUNDING) return ceil(ideal - ROUNDING) / ideal;
-    const double slow = (ring->seats - worth) / (1 - pace), fast = ring->seats - slow, each_slow = floor(ideal * pace);
+    const double slow = (ring->ring_size - worth) / (1 - pace), fast = ring->ring_size - slow,
+                 each_slow = floor(ideal * pace);
     const double fewer = ceil((blocks - slow * each_slow) / fast - ROUNDING);
     const double more = rf_greater(ceil((blocks - slow * (each_slow + 1)) / fast - ROUNDING), (each_slow + 1) / pace);
     return rf_lesser(fewer, more) / ideal;
 }
 
-/* And how much longer it takes when seats fill up, and leave their share to the others. */
+/* And how much longer it takes when ranks fill up, and leave their share to the others. */
 static double stretch_by_memory(const rf_batch *batch, const rf_batch_ring *ring, double blocks) {
     const double ideal = blocks / ring->projection;
-    if (ideal <= ring->first_full || blocks > (double)ring->room) return 1;
+    if (ideal <= ring->first_full || blocks > (double)ring->capacity) return 1;
     for (double level = ideal;;) {
         double left = blocks, open_speed = 0;
-        for (int seat = ring->first; seat < ring->first + ring->seats; seat++) {
-            if (level * batch->powers[seat].projection < batch->most_blocks[seat])
-                open_speed += batch->powers[seat].projection;
+        for (int rank = ring->first; rank < ring->first + ring->ring_size; rank++) {
+            if (level * batch->capabilities[rank].projection < batch->most_blocks[rank])
+                open_speed += batch->capabilities[rank].projection;
             else
-                left -= batch->most_blocks[seat];
+                left -= batch->most_blocks[rank];
         }
         if (open_speed == 0 || left / open_speed <= level) return level / ideal;
         level = left / open_speed;
@@ -86,7 +87,7 @@ static double travel_seconds(const rf_batch *batch, const rf_batch_load *load, c
     const double panels = rf_greater(rf_lesser(blocks, 8), rf_greater(sqrt(blocks) / 2, blocks / 128));
     const double share = rf_greater(ring->fastest / ring->projection, panels / rf_greater(blocks, 1));
     const double bytes = share * rows * batch->cost.row_bytes;
-    return (ring->seats - 1) * (bytes / batch->link.bytes_per_second + panels * batch->link.latency);
+    return (ring->ring_size - 1) * (bytes / batch->link.bytes_per_second + panels * batch->link.latency);
 }
 
 /* `projecting`: seconds for one operation on every token. `attending` and `travelling`: seconds in one layer. */
@@ -105,7 +106,7 @@ double rf_batch_ideal_seconds(const rf_batch *batch, const rf_batch_load *load, 
 }
 
 double rf_batch_seconds(const rf_batch *batch, const rf_batch_load *load, const rf_batch_ring *ring) {
-    if (ring->seats == 1) return rf_batch_ideal_seconds(batch, load, ring);
+    if (ring->ring_size == 1) return rf_batch_ideal_seconds(batch, load, ring);
     const double stretch = rf_greater(stretch_by_blocks(ring, (double)load->computed),
                                       stretch_by_memory(batch, ring, (double)load->blocks));
     const double tokens = rf_greater(stretch * load->tokens / ring->projection, load->block_tokens / ring->fastest);

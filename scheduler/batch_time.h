@@ -1,4 +1,4 @@
-/* The batch planner's cost model: a task's time in closed form, from sums over its items and over its seats. */
+/* The batch planner's cost model: a task's time in closed form, from sums over its items and over its ranks. */
 #ifndef RF_SCHEDULER_BATCH_TIME_H
 #define RF_SCHEDULER_BATCH_TIME_H
 
@@ -16,21 +16,21 @@ typedef struct {
     double block_tokens, block_pairs; /* of the heaviest block */
 } rf_batch_load;
 
-/* Neighbouring seats, added up. */
+/* Neighbouring ranks, added up. */
 typedef struct {
-    int first, seats;
-    int64_t room;                 /* blocks */
+    int first, ring_size;
+    int64_t capacity;             /* blocks */
     double attention, projection; /* summed */
     double fastest, slowest;      /* in projections */
     double fastest_attention;
-    double first_full; /* the least of a seat's blocks over its projection rate */
+    double first_full; /* the least of a rank's blocks over its projection rate */
 } rf_batch_ring;
 
 rf_batch_load rf_batch_load_of(const rf_batch *batch, int item);
 rf_batch_load rf_batch_load_join(const rf_batch_load *a, const rf_batch_load *b);
 
-rf_batch_ring rf_batch_ring_at(const rf_batch *batch, int first, int seats);
-/* Takes in the next seat. */
+rf_batch_ring rf_batch_ring_at(const rf_batch *batch, int first, int ring_size);
+/* Takes in the next rank. */
 void rf_batch_ring_widen(const rf_batch *batch, rf_batch_ring *ring);
 
 double rf_batch_seconds(const rf_batch *batch, const rf_batch_load *load, const rf_batch_ring *ring);

@@ -1,4 +1,4 @@
-/* The cost model: plays a prefill through, panel by panel, with each seat's rates and the ring's slowest link. */
+/* The cost model: plays a prefill through, panel by panel, with each rank's rates and the ring's slowest link. */
 #ifndef RF_SCHEDULER_COST_H
 #define RF_SCHEDULER_COST_H
 
@@ -20,10 +20,10 @@ typedef struct {
 
 typedef struct {
     double compute, end; /* seconds */
-} rf_seat_time;
+} rf_rank_time;
 
-/* For a pack of one sequence and no cache. powers, times: [layout->seats]. */
-rf_status rf_predict(const rf_layout *layout, const rf_job_cost *cost, const rf_power *powers, rf_link_rate link,
-                     rf_seat_time *times);
+/* For a pack of one sequence and no cache. capabilities, times: [layout->ring_size]. */
+rf_status rf_predict(const rf_layout *layout, const rf_job_cost *cost, const rf_capability *capabilities,
+                     rf_link_rate link, rf_rank_time *times);
 
 #endif

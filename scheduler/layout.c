@@ -21,19 +21,20 @@ static int later_first(const void *a, const void *b) {
     return first->position != second->position ? second->position - first->position : second->index - first->index;
 }
 
-static void deal_cards(const card *cards, int count, const rf_work *work, const rf_power *powers,
+static void deal_cards(const card *cards, int count, const rf_work *work, const rf_capability *capabilities,
                        const int *most_blocks, hand *hands, rf_layout *layout) {
-    for (int seat = 0; seat < layout->seats; seat++) hands[seat].seconds = 0;
+    for (int rank = 0; rank < layout->ring_size; rank++) hands[rank].seconds = 0;
     for (const card *next = cards; next < cards + count; next++) {
         const rf_block block = layout->pack->at[next->index], fresh = rf_fresh_part(layout->pack, block);
         int best = 0;
         bool best_has_room = false;
         double best_end = INFINITY;
-        for (int seat = 0; seat < layout->seats; seat++) {
-            const bool has_room = hands[seat].blocks < most_blocks[seat];
-            const double end = hands[seat].seconds + rf_block_seconds(work, &powers[seat], fresh.rows ? fresh : block);
+        for (int rank = 0; rank < layout->ring_size; rank++) {
+            const bool has_room = hands[rank].blocks < most_blocks[rank];
+            const double end =
+                hands[rank].seconds + rf_block_seconds(work, &capabilities[rank], fresh.rows ? fresh : block);
             if (has_room == best_has_room ? end < best_end : has_room)
-                best = seat, best_has_room = has_room, best_end = end;
+                best = rank, best_has_room = has_room, best_end = end;
         }
         layout->owner[next->index] = best;
         hands[best] = (hand){best_end, hands[best].blocks + 1};
@@ -41,50 +42,52 @@ static void deal_cards(const card *cards, int count, const rf_work *work, const 
 }
 
 /* Cached blocks cost the prefill nothing, so they are a deal of their own, which spreads their memory and traffic. */
-static rf_status deal(const rf_work *work, const rf_power *powers, const int *most_blocks, rf_layout *layout) {
+static rf_status deal(const rf_work *work, const rf_capability *capabilities, const int *most_blocks,
+                      rf_layout *layout) {
     const int blocks = layout->pack->blocks, cached = rf_cached_blocks(layout->pack);
     hand *hands = NULL;
     card *cards = NULL;
-    RF_TRY(RF_NEW(hands, layout->seats));
+    RF_TRY(RF_NEW(hands, layout->ring_size));
     const rf_status status = RF_NEW(cards, blocks);
     if (cards) {
         for (int index = 0; index < blocks; index++) cards[index] = (card){layout->pack->at[index].position, index};
         qsort(cards, (size_t)blocks, sizeof *cards, later_first);
-        deal_cards(cards, blocks - cached, work, powers, most_blocks, hands, layout);
-        deal_cards(cards + blocks - cached, cached, work, powers, most_blocks, hands, layout);
+        deal_cards(cards, blocks - cached, work, capabilities, most_blocks, hands, layout);
+        deal_cards(cards + blocks - cached, cached, work, capabilities, most_blocks, hands, layout);
     }
     free(cards);
     free(hands);
     return status;
 }
 
-rf_status rf_layout_make(rf_layout_kind kind, const rf_pack *pack, int seats, const rf_work *work,
-                         const rf_power *powers, const int *most_blocks, rf_layout *layout) {
-    *layout = (rf_layout){.pack = pack, .seats = seats};
+rf_status rf_layout_make(rf_layout_kind kind, const rf_pack *pack, int ring_size, const rf_work *work,
+                         const rf_capability *capabilities, const int *most_blocks, rf_layout *layout) {
+    *layout = (rf_layout){.pack = pack, .ring_size = ring_size};
     RF_TRY(RF_NEW(layout->owner, pack->blocks));
-    if (kind == RF_DEALT) return deal(work, powers, most_blocks, layout);
+    if (kind == RF_DEALT) return deal(work, capabilities, most_blocks, layout);
 
-    const int runs = kind == RF_ZIGZAG ? 2 * seats : seats;
+    const int runs = kind == RF_ZIGZAG ? 2 * ring_size : ring_size;
     for (int index = 0; index < pack->blocks; index++) {
         const int run = (int)((int64_t)index * runs / pack->blocks);
-        layout->owner[index] = run < seats ? run : runs - 1 - run;
+        layout->owner[index] = run < ring_size ? run : runs - 1 - run;
     }
     return RF_OK;
 }
 
 /* A block's work depends on the keys before it, so the deal is that of a pack whose gaps are closed. */
-rf_status rf_layout_again(const rf_layout *first, const rf_pack *rest, const rf_work *work, const rf_power *powers,
-                          rf_layout *layout) {
+rf_status rf_layout_again(const rf_layout *first, const rf_pack *rest, const rf_work *work,
+                          const rf_capability *capabilities, rf_layout *layout) {
     rf_pack closed = *rest;
     int *most_blocks = NULL;
     *layout = (rf_layout){0};
-    RF_TRY(RF_NEW(most_blocks, first->seats));
+    RF_TRY(RF_NEW(most_blocks, first->ring_size));
     for (int index = 0; index < first->pack->blocks; index++)
         most_blocks[first->owner[index]] += first->pack->at[index].rows == RF_BLOCK_ROWS;
     rf_status status = RF_NEW(closed.at, rest->blocks);
     for (int index = 0; index < rest->blocks && closed.at; index++)
         closed.at[index] = (rf_block){.position = rest->at[index].row, .rows = rest->at[index].rows};
-    if (closed.at) status = rf_layout_make(RF_DEALT, &closed, first->seats, work, powers, most_blocks, layout);
+    if (closed.at)
+        status = rf_layout_make(RF_DEALT, &closed, first->ring_size, work, capabilities, most_blocks, layout);
     layout->pack = rest;
     rf_pack_free(&closed);
     free(most_blocks);

@@ -1,4 +1,4 @@
-/* Who owns each block of a pack. Owners are seats on a ring, which dist/ maps to ranks. */
+/* Who owns each block of a pack. Owners are ring ranks, which dist/ maps to the world's. */
 #ifndef RF_SCHEDULER_LAYOUT_H
 #define RF_SCHEDULER_LAYOUT_H
 
@@ -6,8 +6,8 @@
 #include "scheduler/work.h"
 
 typedef enum {
-    RF_DEALT,      /* from the last block to the first, each to the seat that would finish it soonest */
-    RF_ZIGZAG,     /* 2n equal runs: seat s has runs s and 2n - 1 - s */
+    RF_DEALT,      /* from the last block to the first, each to the rank that would finish it soonest */
+    RF_ZIGZAG,     /* 2n equal runs: ring rank s has runs s and 2n - 1 - s */
     RF_CONTIGUOUS, /* n equal runs */
 } rf_layout_kind;
 
@@ -16,17 +16,18 @@ extern const char *const rf_layout_names[];
 
 typedef struct {
     const rf_pack *pack;
-    int seats;
+    int ring_size;
     int *owner; /* [pack->blocks] */
 } rf_layout;
 
-/* powers, most_blocks: [seats]. Only RF_DEALT heeds them. It passes over a seat that is full, unless all are. */
-rf_status rf_layout_make(rf_layout_kind kind, const rf_pack *pack, int seats, const rf_work *work,
-                         const rf_power *powers, const int *most_blocks, rf_layout *layout);
+/* capabilities, most_blocks: [ring_size]. Only RF_DEALT heeds them. It passes over a rank that is full, unless all are.
+ */
+rf_status rf_layout_make(rf_layout_kind kind, const rf_pack *pack, int ring_size, const rf_work *work,
+                         const rf_capability *capabilities, const int *most_blocks, rf_layout *layout);
 void rf_layout_free(rf_layout *layout);
 
-/* Deals what is left of a layout's pack, which has lost a block at least. No seat gets more rows than it had. */
-rf_status rf_layout_again(const rf_layout *first, const rf_pack *rest, const rf_work *work, const rf_power *powers,
-                          rf_layout *layout);
+/* Deals what is left of a layout's pack, which has lost a block at least. No rank gets more rows than it had. */
+rf_status rf_layout_again(const rf_layout *first, const rf_pack *rest, const rf_work *work,
+                          const rf_capability *capabilities, rf_layout *layout);
 
 #endif

@@ -30,7 +30,7 @@ static void add_block(rf_pack *pack, const int *shared, int sequence, int cell) 
     const rf_block *before = pack->blocks > 0 ? &pack->at[pack->blocks - 1] : &(rf_block){0};
     rf_block block = {.sequence = sequence, .position = cell * RF_BLOCK_ROWS, .row = before->row + before->rows};
     block.rows = (int)rf_min(RF_BLOCK_ROWS, pack->cached + pack->sequences[sequence].tokens - block.position);
-    while (shared[sequence + block.heirs + 1] > cell) block.heirs++;
+    while (shared[sequence + block.children + 1] > cell) block.children++;
     pack->at[pack->blocks++] = block;
 }
 

@@ -13,7 +13,7 @@ int rf_panel_blocks(int blocks) {
 static void list_own_blocks(const rf_layout *layout, int first, int end, rf_route *route) {
     const rf_pack *pack = layout->pack;
     for (int index = first; index < end; index++) {
-        if (layout->owner[index] != route->seat) continue;
+        if (layout->owner[index] != route->ring_rank) continue;
         rf_block block = pack->at[index];
         block.row = route->own_rows;
         route->own[route->own_blocks++] = block;
@@ -28,28 +28,31 @@ static void list_own_blocks(const rf_layout *layout, int first, int end, rf_rout
     }
 }
 
-/* Sorts blocks [first, end) into a panel's buffer by owner. starts[s] first counts up to the end of seat s's
+/* Sorts blocks [first, end) into a panel's buffer by owner. starts[s] first counts up to the end of ring rank s's
  * share, and is then counted back down as the blocks take their rows. A ring of one reads its rows where they lie. */
 static void arrange(const rf_layout *layout, int first, int end, int *starts, rf_block *visits) {
     for (int index = first; index < end; index++) {
         visits[index - first] = layout->pack->at[index];
         starts[layout->owner[index]] += visits[index - first].rows;
     }
-    for (int seat = 1; seat <= layout->seats; seat++) starts[seat] += starts[seat - 1];
-    for (int index = end - 1; index >= first && layout->seats > 1; index--)
+    for (int rank = 1; rank <= layout->ring_size; rank++) starts[rank] += starts[rank - 1];
+    for (int index = end - 1; index >= first && layout->ring_size > 1; index--)
         visits[index - first].row = starts[layout->owner[index]] -= visits[index - first].rows;
 }
 
-rf_status rf_route_make(const rf_layout *layout, int seat, rf_route *route) {
+rf_status rf_route_make(const rf_layout *layout, int rank, rf_route *route) {
     const int blocks = layout->pack->blocks, size = rf_panel_blocks(blocks);
     const int count = (int)rf_ceil_div(blocks, size);
-    *route =
-        (rf_route){.pack = layout->pack, .seats = layout->seats, .seat = seat, .blocks = blocks, .panel_count = count};
+    *route = (rf_route){.pack = layout->pack,
+                        .ring_size = layout->ring_size,
+                        .ring_rank = rank,
+                        .blocks = blocks,
+                        .panel_count = count};
     RF_TRY(RF_NEW(route->own, blocks));
     RF_TRY(RF_NEW(route->queries, blocks));
     RF_TRY(RF_NEW(route->visits, blocks));
     RF_TRY(RF_NEW(route->panels, count));
-    RF_TRY(RF_NEW(route->starts, (int64_t)count * (layout->seats + 1)));
+    RF_TRY(RF_NEW(route->starts, (int64_t)count * (layout->ring_size + 1)));
 
     for (int panel = 0; panel < count; panel++) {
         const int turn = rf_turn_of(panel, count), first = panel * size;
@@ -58,13 +61,13 @@ rf_status rf_route_make(const rf_layout *layout, int seat, rf_route *route) {
     }
     for (int turn = 0, visited = 0; turn < count; turn++) {
         const int first = rf_panel_at(turn, count) * size, end = (int)rf_min(first + size, blocks);
-        int *starts = route->starts + (int64_t)turn * (layout->seats + 1);
+        int *starts = route->starts + (int64_t)turn * (layout->ring_size + 1);
         arrange(layout, first, end, starts, route->visits + visited);
         route->panels[turn] = (rf_panel){visited, end - first, route->panels[turn].own_row, starts};
         visited += end - first;
     }
 
-    if (layout->seats == 1) {
+    if (layout->ring_size == 1) {
         route->panels[0].blocks = blocks;
         route->panel_count = 1;
         route->starts[0] = 0;

@@ -1,6 +1,6 @@
-/* What one seat holds, and the order in which everyone's rows reach it.
+/* What one rank holds, and the order in which everyone's rows reach it.
  *
- * Rows travel in panels of consecutive blocks, whoever owns them. In a panel's buffer each seat's share lies in one
+ * Rows travel in panels of consecutive blocks, whoever owns them. In a panel's buffer each rank's share lies in one
  * piece, so a step of the ring is one send and one receive. Panels come in the order first, last, second, ..., which
  * evens out the causal work. Their size and order depend on the pack alone, and so does the order of every sum. */
 #ifndef RF_SCHEDULER_ROUTE_H
@@ -12,13 +12,13 @@ enum { RF_PANELS_IN_FLIGHT = 3 };
 
 typedef struct {
     int first, blocks; /* its entries in rf_route.visits */
-    int own_row;       /* where this seat's share lies among its own rows */
-    const int *starts; /* [seats + 1]: the row of the panel at which each seat's share begins */
+    int own_row;       /* where this rank's share lies among its own rows */
+    const int *starts; /* [ring_size + 1]: the row of the panel at which each rank's share begins */
 } rf_panel;
 
 typedef struct {
     const rf_pack *pack;
-    int seats, seat;
+    int ring_size, ring_rank;
 
     int own_blocks, own_rows;
     rf_block *own;   /* in the pack's order, their rows end to end */
@@ -52,7 +52,7 @@ static inline int rf_turn_of(int panel, int panels) {
 }
 
 /* Free the route after a failure too. */
-rf_status rf_route_make(const rf_layout *layout, int seat, rf_route *route);
+rf_status rf_route_make(const rf_layout *layout, int ring_rank, rf_route *route);
 void rf_route_free(rf_route *route);
 
 #endif

@@ -24,7 +24,7 @@ int64_t rf_causal_tiles(int64_t tokens, int window) {
     return tiles;
 }
 
-double rf_block_seconds(const rf_work *work, const rf_power *power, rf_block block) {
+double rf_block_seconds(const rf_work *work, const rf_capability *capability, rf_block block) {
     const double pairs = (double)rf_visible_pairs(block.position, block.rows, work->window);
-    return pairs * work->per_pair / power->attention + block.rows * work->per_token / power->projection;
+    return pairs * work->per_pair / capability->attention + block.rows * work->per_token / capability->projection;
 }

@@ -16,8 +16,8 @@ typedef struct {
 /* What a rank can do and hold. */
 typedef struct {
     double attention, projection; /* operations per second; a layout needs only their proportions */
-    double room;                  /* bytes left beside the weights; negative if even they do not fit */
-} rf_power;
+    double capacity;              /* bytes left beside the weights; negative if even they do not fit */
+} rf_capability;
 
 /* Pairs of a query in [first, first + rows) and a key that it sees. */
 int64_t rf_visible_pairs(int64_t first, int64_t rows, int window);
@@ -27,6 +27,6 @@ int64_t rf_block_tiles(rf_block queries, int window);
 int64_t rf_causal_tiles(int64_t tokens, int window);
 
 /* One layer's time for a block of queries. */
-double rf_block_seconds(const rf_work *work, const rf_power *power, rf_block block);
+double rf_block_seconds(const rf_work *work, const rf_capability *capability, rf_block block);
 
 #endif

@@ -4,13 +4,13 @@
 #include <sys/stat.h>
 
 #include "base/sizes.h"
-#include "calib/eval/contest.h"
+#include "calib/eval/comparison.h"
 #include "runtime/input/request.h"
 
 static const char *const FORMAT = "ringfill-map", *const VERSION = "1";
 
 typedef struct {
-    const rf_contest *contest;
+    const rf_comparison *comparison;
     rf_map map;
     int method;
 } survey;
@@ -26,9 +26,9 @@ static size_t words_of(const rf_map *map) { return (size_t)map->methods * (size_
 static rf_status copy_rows(void *context, const rf_prefill *prefill, int layer) {
     const survey *s = context;
     const rf_workspace *space = &prefill->space;
-    for (int i = 0; i < prefill->route->query_blocks && layer == s->contest->map_layer; i++) {
+    for (int i = 0; i < prefill->route->query_blocks && layer == s->comparison->map_layer; i++) {
         const int64_t row = (int64_t)s->method * s->map.blocks + prefill->route->queries[i].position / RF_BLOCK_ROWS;
-        const int64_t source = (int64_t)i * prefill->config->heads + s->contest->map_head;
+        const int64_t source = (int64_t)i * prefill->config->heads + s->comparison->map_head;
         RF_TRY(prefill->device->ops->download(prefill->device, s->map.bits + row * s->map.words,
                                               space->kept + source * space->list_words,
                                               (size_t)rf_min(s->map.words, space->list_words) * sizeof(uint32_t)));
@@ -36,7 +36,7 @@ static rf_status copy_rows(void *context, const rf_prefill *prefill, int layer) 
     return RF_OK;
 }
 
-static rf_status write_map(const rf_contest *c, rf_map *map) {
+static rf_status write_map(const rf_comparison *c, rf_map *map) {
     const rf_origin origin = rf_origin_of(c->engine);
     json_t *specs = json_array();
     for (int method = 0; method < c->methods; method++)
@@ -56,25 +56,26 @@ static rf_status write_map(const rf_contest *c, rf_map *map) {
     return status;
 }
 
-static rf_status take_map(rf_contest *c, const rf_prompt *prompt, survey *s) {
+static rf_status take_map(rf_comparison *c, const rf_prompt *prompt, survey *s) {
     rf_world *world = &c->engine->world;
     s->map = shape_of(c->methods, (int)prompt->count);
     RF_TRY(rf_agree(world, RF_NEW(s->map.bits, words_of(&s->map))));
     for (; s->method < c->methods; s->method++) {
-        const rf_heat heat = {prompt, c->longest, s->method, .outputs.kept_tiles = true,
-                              .observer = {.layer_done = copy_rows, .context = s}};
-        RF_TRY(rf_contest_prefill(c, &heat, NULL));
+        const rf_trial trial = {prompt, c->longest, s->method, .outputs.kept_tiles = true,
+                                .observer = {.layer_done = copy_rows, .context = s}};
+        RF_TRY(rf_comparison_prefill(c, &trial, NULL));
     }
     RF_TRY(rf_all_sum(world, s->map.bits, words_of(&s->map), MPI_UINT32_T));
     return rf_agree(world, world->rank == 0 ? write_map(c, &s->map) : RF_OK);
 }
 
-rf_status rf_contest_map(rf_contest *c, const rf_prompt *prompt) {
+rf_status rf_comparison_map(rf_comparison *c, const rf_prompt *prompt) {
     if (!c->options->map) return RF_OK;
     const rf_input input = {.ids = prompt->ids, .id_count = prompt->count};
     rf_prompts shared;
-    survey s = {.contest = c};
-    rf_status status = rf_engine_read_prompts(c->engine, &input, 1, &(rf_truncation){0}, (rf_prelude){0}, &shared);
+    survey s = {.comparison = c};
+    rf_status status =
+        rf_engine_read_prompts(c->engine, &input, 1, &(rf_truncation){0}, (rf_cached_prefix){0}, &shared);
     if (status == RF_OK) status = take_map(c, shared.at, &s);
     rf_prompts_free(&shared);
     rf_map_free(&s.map);
@@ -102,7 +103,7 @@ static rf_status take_file(const char *path, const rf_safetensors *file, rf_map 
     json_t *facts = json_loads(about ? about : "", 0, NULL);
     const size_t methods = json_array_size(json_object_get(facts, "attention"));
     const json_int_t tokens = json_integer_value(json_object_get(facts, "tokens"));
-    if (methods <= RF_MOST_CONTENDERS && tokens > 0 && tokens <= INT_MAX) *map = shape_of((int)methods, (int)tokens);
+    if (methods <= RF_MOST_COMPARED && tokens > 0 && tokens <= INT_MAX) *map = shape_of((int)methods, (int)tokens);
     map->about = facts;
     if (map->methods == 0 || kept.dtype != RF_I32 || kept.axes != 3 || kept.shape[0] != map->methods ||
         kept.shape[1] != map->blocks || kept.shape[2] != map->words)

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <xxhash.h>
 
-#include "calib/eval/quiz.h"
+#include "calib/eval/questions.h"
 
 enum { MOST_VALUES = 128, MOST_QUESTIONS = 1 << 20, DEFAULT_SAMPLES = 2, DEFAULT_NEEDLES = 4 };
 
@@ -14,7 +14,7 @@ typedef struct {
 } axis;
 
 typedef struct {
-    rf_contest contest;
+    rf_comparison comparison;
     axis kinds, lengths, depths;
     int samples, needles;
     rf_prompt hay;
@@ -43,7 +43,7 @@ static int length_of(const job *j, int question) { return j->lengths.at[question
 
 /* As in RULER, a length includes the answer. */
 static rf_needle_case case_of(const job *j, int question) {
-    const rf_eval_options *o = j->contest.options;
+    const rf_eval_options *o = j->comparison.options;
     const rf_needle_kind kind = (rf_needle_kind)j->kinds.at[question / per_length(j) / j->lengths.count];
     const int generate = o->generate ? o->generate : rf_needle_answer_tokens(kind, j->needles);
     return (rf_needle_case){.kind = kind,
@@ -56,7 +56,7 @@ static rf_needle_case case_of(const job *j, int question) {
 }
 
 static rf_status read_grid(job *j) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     const rf_eval_options *o = c->options;
     if (!o->lengths) return rf_refuse("give --length, as in --length 4K,8K.");
     RF_TRY(
@@ -74,8 +74,8 @@ static rf_status read_grid(job *j) {
 }
 
 static rf_status read_haystack(job *j) {
-    const rf_eval_options *o = j->contest.options;
-    rf_reader *reader = &j->contest.engine->reader;
+    const rf_eval_options *o = j->comparison.options;
+    rf_reader *reader = &j->comparison.engine->reader;
     int longest = 1;
     for (int i = 0; i < j->lengths.count; i++) longest = (int)rf_max(longest, j->lengths.at[i]);
     if (o->input_count > 1) return rf_refuse("give only one haystack.");
@@ -84,7 +84,7 @@ static rf_status read_haystack(job *j) {
     rf_status status = o->input_count ? RF_OK : rf_needle_filler((uint64_t)o->seed, &filler);
     rf_input input = o->input_count ? o->inputs[0] : (rf_input){.text = filler.at};
     input.chat = o->chat;
-    input.chat_template_kwargs = j->contest.template_kwargs;
+    input.chat_template_kwargs = j->comparison.template_kwargs;
     if (status == RF_OK) status = rf_read_prompt(reader, &input, &(rf_truncation){0}, &j->hay);
     free(filler.at);
     RF_TRY(status);
@@ -95,7 +95,7 @@ static rf_status read_haystack(job *j) {
         if (j->haystack.ids[i] >= reader->config->vocabulary)
             return rf_refuse("the haystack has the id %d, which this model lacks.", j->haystack.ids[i]);
     if (o->input_count && j->haystack.count < longest)
-        rf_engine_note(j->contest.engine, "the haystack has %s tokens, so longer prompts repeat it.",
+        rf_engine_note(j->comparison.engine, "the haystack has %s tokens, so longer prompts repeat it.",
                        rf_grouped(j->haystack.count).text);
     return RF_OK;
 }
@@ -124,7 +124,7 @@ static rf_status measure(job *j, int question) {
         const int generate = length_of(j, question) - (int)prompt.count;
         const size_t bytes = (size_t)(prompt.count - j->hay.lead) * sizeof *prompt.ids;
         const uint64_t digest = XXH64(prompt.ids + j->hay.lead, bytes, (uint64_t)generate);
-        j->contest.info[question] = (rf_prompt_info){(int)prompt.count, generate, digest};
+        j->comparison.info[question] = (rf_prompt_info){(int)prompt.count, generate, digest};
     }
     free(prompt.ids);
     return status;
@@ -132,7 +132,7 @@ static rf_status measure(job *j, int question) {
 
 static rf_status prepare(void *context) {
     job *j = context;
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     RF_TRY(read_grid(j));
     RF_TRY(read_haystack(j));
     RF_TRY(RF_NEW(c->info, c->prompts));
@@ -143,7 +143,7 @@ static rf_status prepare(void *context) {
 }
 
 /* The answers stand in the order of the turns, whichever job gave them. */
-static rf_status list_answer(const rf_contest *c, int question, int method, json_t *line) {
+static rf_status list_answer(const rf_comparison *c, int question, int method, json_t *line) {
     json_t *answers = c->result->answers;
     int turn = 0;
     while (rf_method_at_turn(c, question, turn) != method) turn++;
@@ -154,7 +154,7 @@ static rf_status list_answer(const rf_contest *c, int question, int method, json
 
 static rf_status mark(void *context, int question, int method, const char *answer) {
     const job *j = context;
-    const rf_contest *c = &j->contest;
+    const rf_comparison *c = &j->comparison;
     const rf_needle_case cell = case_of(j, question);
     const rf_needle_prompt *asked = &j->asked[question];
     const double score = rf_needle_score(asked, answer);
@@ -170,33 +170,34 @@ static rf_status mark(void *context, int question, int method, const char *answe
 
 /* The rows of one kind and length, and then those of each of its depths. */
 static rf_status add_part(job *j, int first, double *weights) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     const int end = first + per_length(j);
-    rf_part part = {rf_needle_names[case_of(j, first).kind], "match-all", length_of(j, first), NAN};
+    rf_eval_group part = {rf_needle_names[case_of(j, first).kind], "match-all", length_of(j, first), NAN};
     for (int i = 0; i < c->prompts; i++) weights[i] = i >= first && i < end;
-    RF_TRY(rf_contest_add_rows(c, part, weights));
+    RF_TRY(rf_comparison_add_rows(c, part, weights));
     for (int cell = first; cell < end; cell += j->samples) {
         for (int i = first; i < end; i++) weights[i] = i >= cell && i < cell + j->samples;
         part.depth = case_of(j, cell).depth;
-        RF_TRY(rf_contest_add_rows(c, part, weights));
+        RF_TRY(rf_comparison_add_rows(c, part, weights));
     }
     return RF_OK;
 }
 
 static rf_status add_rows(void *context, double *weights) {
     job *j = context;
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     for (int first = 0; first < c->prompts; first += per_length(j)) RF_TRY(add_part(j, first, weights));
     if (c->prompts == per_length(j)) return RF_OK;
     for (int i = 0; i < c->prompts; i++) weights[i] = 1;
-    return rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "match-all", NAN, NAN}, weights);
+    return rf_comparison_add_rows(c, (rf_eval_group){RF_ALL_TASKS, "match-all", NAN, NAN}, weights);
 }
 
 rf_status rf_eval_needle(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
     job j = {0};
-    rf_status status = rf_contest_open(engine, options, "needle", result, &j.contest);
-    if (status == RF_OK) status = rf_quiz_run(&j.contest, &(rf_quiz){prepare, NULL, compose, mark, add_rows, &j});
-    status = rf_contest_close(&j.contest, status);
+    rf_status status = rf_comparison_open(engine, options, "needle", result, &j.comparison);
+    if (status == RF_OK)
+        status = rf_run_questions(&j.comparison, &(rf_question_set){prepare, NULL, compose, mark, add_rows, &j});
+    status = rf_comparison_close(&j.comparison, status);
     free(j.hay.ids);
     free(j.asked);
     return status;

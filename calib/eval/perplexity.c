@@ -1,4 +1,4 @@
-/* The contest's prompts are the texts, each as many times as --repeats says. Quality is taken from the first. */
+/* The comparison's prompts are the texts, each as many times as --repeats says. Quality is taken from the first. */
 #include <math.h>
 #include <xxhash.h>
 
@@ -21,7 +21,7 @@ typedef struct {
 } prediction;
 
 typedef struct {
-    rf_contest contest;
+    rf_comparison comparison;
     rf_prompts texts;
     quality *qualities; /* [texts, methods], on rank 0 */
     double *weights;
@@ -31,20 +31,20 @@ typedef struct {
 static const rf_outputs EVERY_TOKEN = {.logprobs = true};
 
 static const char *name_of(const job *j, int text) {
-    const rf_eval_options *o = j->contest.options;
+    const rf_eval_options *o = j->comparison.options;
     const rf_input *input = &o->inputs[j->texts.count == o->input_count ? text : 0];
     const char *file = input->text_file ? input->text_file : input->ids_file;
     return file && j->texts.count == o->input_count ? file : j->texts.at[text].id;
 }
 
-static int text_of(const job *j, int prompt) { return prompt / j->contest.options->repeats; }
-static bool is_judged(const job *j, int prompt) { return prompt % j->contest.options->repeats == 0; }
+static int text_of(const job *j, int prompt) { return prompt / j->comparison.options->repeats; }
+static bool is_judged(const job *j, int prompt) { return prompt % j->comparison.options->repeats == 0; }
 static quality *quality_of(const job *j, int text, int method) {
-    return &j->qualities[text * j->contest.methods + method];
+    return &j->qualities[text * j->comparison.methods + method];
 }
 
 static rf_status list_prompts(job *j) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     const int repeats = c->options->repeats;
     if ((int64_t)j->texts.count * repeats > 1 << 20) return rf_refuse("--repeats %d is too many.", repeats);
     c->prompts = j->texts.count * repeats;
@@ -89,8 +89,8 @@ static rf_status take_outcome(void *context, int prompt, int method, json_t *out
 
 /* Dense attention's predictions are too large to keep, so it runs again on a text that some method still lacks. */
 static rf_status recall(job *j) {
-    rf_contest *c = &j->contest;
-    RF_TRY(rf_contest_open_log(c, take_outcome, j));
+    rf_comparison *c = &j->comparison;
+    RF_TRY(rf_comparison_open_log(c, take_outcome, j));
     for (int prompt = 0; prompt < c->prompts; prompt += c->options->repeats)
         for (int method = 1; method < c->methods; method++)
             if (!rf_attempt_of(c, prompt, method)->done) rf_attempt_of(c, prompt, 0)->done = false;
@@ -115,7 +115,7 @@ static void add_stretch(quality *q, const float *logprobs, const float *dense, f
 
 /* apart: [tokens], zeroed. */
 static rf_status compare(job *j, int text, int method, const prediction *own, float (*apart)[2]) {
-    rf_engine *engine = j->contest.engine;
+    rf_engine *engine = j->comparison.engine;
     const int64_t tokens = j->texts.at[text].count, predicted = tokens - 1;
     if (method > 0) {
         RF_TRY(rf_agree(&engine->world,
@@ -134,7 +134,7 @@ static rf_status compare(job *j, int text, int method, const prediction *own, fl
 
 static rf_status judge(job *j, int text, int method, const prediction *own) {
     float(*apart)[2] = NULL;
-    rf_status status = rf_agree(&j->contest.engine->world, RF_NEW(apart, j->texts.at[text].count));
+    rf_status status = rf_agree(&j->comparison.engine->world, RF_NEW(apart, j->texts.at[text].count));
     if (status == RF_OK && apart) status = compare(j, text, method, own, apart);
     free(apart);
     return status;
@@ -143,21 +143,21 @@ static rf_status judge(job *j, int text, int method, const prediction *own) {
 static rf_status keep_states(void *states, const rf_prefill *prefill) { return rf_states_keep(prefill, states); }
 
 static rf_status keep(job *j, int prompt, int method, const rf_result *result) {
-    RF_TRY(rf_contest_record(&j->contest, prompt, method, j->texts.at[text_of(j, prompt)].ids, result));
-    return rf_contest_log(&j->contest, prompt, method, outcome_of(j, prompt, method));
+    RF_TRY(rf_comparison_record(&j->comparison, prompt, method, j->texts.at[text_of(j, prompt)].ids, result));
+    return rf_comparison_log(&j->comparison, prompt, method, outcome_of(j, prompt, method));
 }
 
 static rf_status run_method(job *j, int prompt, int method, prediction *own) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     rf_world *world = &c->engine->world;
     const int text = text_of(j, prompt);
-    const rf_heat heat = {.prompt = &j->texts.at[text],
-                          .like = prompt,
-                          .method = method,
-                          .outputs = EVERY_TOKEN,
-                          .observer.context = &own->states,
-                          .after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
-    RF_TRY(rf_contest_prefill(c, &heat, &own->result));
+    const rf_trial trial = {.prompt = &j->texts.at[text],
+                            .like = prompt,
+                            .method = method,
+                            .outputs = EVERY_TOKEN,
+                            .observer.context = &own->states,
+                            .after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
+    RF_TRY(rf_comparison_prefill(c, &trial, &own->result));
     if (is_judged(j, prompt)) RF_TRY(judge(j, text, method, own));
     return rf_agree(world, world->rank == 0 ? keep(j, prompt, method, own->result) : RF_OK);
 }
@@ -170,7 +170,7 @@ static void forget(prediction *p) {
 
 /* Where quality is judged dense attention goes first, so that each method's work can be kept as soon as it ends. */
 static rf_status run_methods(job *j, int prompt) {
-    const rf_contest *c = &j->contest;
+    const rf_comparison *c = &j->comparison;
     rf_status status = RF_OK;
     for (int turn = 0; turn < c->methods && status == RF_OK; turn++) {
         const int method = is_judged(j, prompt) ? turn : rf_method_at_turn(c, prompt, turn);
@@ -215,10 +215,10 @@ static quality pooled(const job *j, int first, int end, int method) {
 
 /* Over the texts from `first` up to `end`. */
 static rf_status add_part(job *j, const char *name, int first, int end) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     const rf_table *table = &c->result->rows;
     for (int i = 0; i < c->prompts; i++) j->weights[i] = text_of(j, i) >= first && text_of(j, i) < end;
-    RF_TRY(rf_contest_add_rows(c, (rf_part){name, "perplexity", NAN, NAN}, j->weights));
+    RF_TRY(rf_comparison_add_rows(c, (rf_eval_group){name, "perplexity", NAN, NAN}, j->weights));
     for (int method = 0; method < c->methods; method++) {
         rf_eval_row *row = table->rows[table->count - c->methods + method];
         const quality q = pooled(j, first, end, method);
@@ -235,25 +235,26 @@ static rf_status add_rows(job *j) {
 }
 
 static rf_status run(job *j) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     rf_world *world = &c->engine->world;
     const rf_eval_options *o = c->options;
     RF_TRY(rf_agree(world, o->input_count > 0 ? RF_OK : rf_refuse("give the texts, as with --prompt-file.")));
-    RF_TRY(rf_engine_read_prompts(c->engine, o->inputs, o->input_count, &o->truncation, (rf_prelude){0}, &j->texts));
+    RF_TRY(
+        rf_engine_read_prompts(c->engine, o->inputs, o->input_count, &o->truncation, (rf_cached_prefix){0}, &j->texts));
     RF_TRY(rf_agree(world, list_prompts(j)));
-    RF_TRY(rf_contest_check(c, EVERY_TOKEN));
+    RF_TRY(rf_comparison_check(c, EVERY_TOKEN));
     RF_TRY(rf_agree(world, world->rank == 0 ? recall(j) : RF_OK));
-    RF_TRY(rf_contest_warm_up(c, EVERY_TOKEN));
+    RF_TRY(rf_comparison_warm_up(c, EVERY_TOKEN));
     for (int prompt = 0; prompt < c->prompts; prompt++) RF_TRY(run_methods(j, prompt));
     RF_TRY(rf_agree(world, world->rank == 0 ? add_rows(j) : RF_OK));
-    return rf_contest_map(c, &j->texts.at[text_of(j, c->longest)]);
+    return rf_comparison_map(c, &j->texts.at[text_of(j, c->longest)]);
 }
 
 rf_status rf_eval_perplexity(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
     job j = {0};
-    rf_status status = rf_contest_open(engine, options, "perplexity", result, &j.contest);
+    rf_status status = rf_comparison_open(engine, options, "perplexity", result, &j.comparison);
     if (status == RF_OK) status = run(&j);
-    status = rf_contest_close(&j.contest, status);
+    status = rf_comparison_close(&j.comparison, status);
     rf_prompts_free(&j.texts);
     free(j.qualities);
     free(j.weights);

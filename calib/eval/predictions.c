@@ -11,7 +11,7 @@ static const rf_log_format FORMAT = {
     .first_key = "pred", .noun = "a prediction", .flag = "--out", .ascii = true, .exact = true};
 
 static rf_attempt *attempt_at(const rf_predictions *p, int question) {
-    return rf_attempt_of(p->contest, p->first + question, p->method);
+    return rf_attempt_of(p->comparison, p->first + question, p->method);
 }
 
 /* LongBench v2's "pred" is the letter alone. */
@@ -51,7 +51,7 @@ static bool starts_with_our_question(const rf_predictions *p, const char *path) 
     json_t *record = first_record(path);
     const char *digest = json_string_value(json_object_get(record, "digest"));
     const bool ours = digest && is_of_first_release(record) &&
-                      rf_same(digest, rf_attempt_digest(p->contest, p->first, p->method).text);
+                      rf_same(digest, rf_attempt_digest(p->comparison, p->first, p->method).text);
     json_decref(record);
     return ours;
 }
@@ -60,7 +60,7 @@ static bool starts_with_our_question(const rf_predictions *p, const char *path) 
 
 static rf_status take_line(void *context, int number, json_t *line) {
     rf_predictions *p = context;
-    const rf_contest *c = p->contest;
+    const rf_comparison *c = p->comparison;
     json_t *record = json_object_get(line, "ringfill");
     const char *answer = NULL;
     int question = -1;
@@ -86,17 +86,17 @@ static rf_status take_line(void *context, int number, json_t *line) {
 }
 
 static rf_status folder_of(const rf_predictions *p, rf_path *folder) {
-    rf_sparsity_name method = p->contest->specs[p->method];
+    rf_sparsity_name method = p->comparison->specs[p->method];
     for (char *c = method.text; *c; c++)
         if (!isalnum((unsigned char)*c) && !strchr("+=.,-", *c)) *c = '_';
-    return rf_path_format(folder, "%s/%s", p->contest->options->out, method.text);
+    return rf_path_format(folder, "%s/%s", p->comparison->options->out, method.text);
 }
 
 rf_status rf_predictions_find_calibrations(const rf_predictions *p) {
     rf_path folder, path;
     RF_TRY(folder_of(p, &folder));
     RF_TRY(rf_path_format(&path, "%s/%s.jsonl", folder.text, p->file->name));
-    json_t **calibrations = &p->contest->calibrations[p->method];
+    json_t **calibrations = &p->comparison->calibrations[p->method];
     if (!*calibrations) *calibrations = json_object();
     json_t *record = first_record(path.text);
     json_object_update(*calibrations, json_object_get(record, "calibrations"));
@@ -120,7 +120,7 @@ static rf_status find_path(const rf_predictions *p, rf_path *path) {
 rf_status rf_predictions_open(rf_predictions *p) {
     rf_path path;
     RF_TRY(find_path(p, &path));
-    RF_TRY(rf_guard_log(&p->contest->guard, "--out", path.text));
+    RF_TRY(rf_guard_log(&p->comparison->guard, "--out", path.text));
     p->empty = true;
     const rf_status status = rf_log_open(&p->log, &FORMAT, path.text, take_line, p);
     if (status != RF_OK) p->empty = false;
@@ -179,7 +179,7 @@ rf_status rf_predictions_add(rf_predictions *p, int question, const char *answer
     case RF_PLAIN_ROWS: line = plain_line(asked, answer); break;
     }
     if (json_object_set_new(line, "ringfill",
-                            rf_attempt_record(p->contest, p->first + question, p->method, question))) {
+                            rf_attempt_record(p->comparison, p->first + question, p->method, question))) {
         json_decref(line);
         return rf_fail("out of host memory for a prediction.");
     }

@@ -3,20 +3,20 @@
 #ifndef RF_CALIB_EVAL_PREDICTIONS_H
 #define RF_CALIB_EVAL_PREDICTIONS_H
 
-#include "calib/eval/contest.h"
+#include "calib/eval/comparison.h"
 #include "calib/eval/task_file.h"
 
 /* One method's answers to one file. Set the first four fields and zero the rest. */
 typedef struct {
-    rf_contest *contest;
+    rf_comparison *comparison;
     const rf_task_file *file;
-    int first; /* the contest's prompt that is the file's first question */
+    int first; /* the comparison's prompt that is the file's first question */
     int method;
     rf_log log;
     bool empty;
 } rf_predictions;
 
-/* Before the contest is checked: tells it the calibrations with which these predictions were begun. */
+/* Before the comparison is checked: tells it the calibrations with which these predictions were begun. */
 rf_status rf_predictions_find_calibrations(const rf_predictions *p);
 
 /* With --resume it fills in the attempts that the file holds; without, it refuses a file that holds any. Close it after

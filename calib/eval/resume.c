@@ -13,7 +13,7 @@ enum { VERSION = 1 };
 static uint64_t hash_text(const char *text, uint64_t seed) { return XXH64(text, strlen(text), seed); }
 
 /* Users' files hold digests, so this recipe must never change. */
-rf_label rf_attempt_digest(const rf_contest *c, int prompt, int method) {
+rf_label rf_attempt_digest(const rf_comparison *c, int prompt, int method) {
     const rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     char settings[sizeof attempt->used + 2 * sizeof(rf_label)];
     snprintf(settings, sizeof settings, "%s %s %s", rf_checkpoint_provenance(c->engine->model).fingerprint,
@@ -22,9 +22,9 @@ rf_label rf_attempt_digest(const rf_contest *c, int prompt, int method) {
 }
 
 /* They may shape the head of a chat, which no digest covers. */
-static const char *kwargs_of(const rf_contest *c) { return c->template_kwargs ? c->template_kwargs : "{}"; }
+static const char *kwargs_of(const rf_comparison *c) { return c->template_kwargs ? c->template_kwargs : "{}"; }
 
-static rf_provenance provenance_of(const rf_contest *c, const rf_attempt *attempt) {
+static rf_provenance provenance_of(const rf_comparison *c, const rf_attempt *attempt) {
     rf_provenance provenance = rf_checkpoint_provenance(c->engine->model);
     provenance.attention = attempt->used.text;
     provenance.calibration_hash = attempt->calibration.text;
@@ -33,18 +33,18 @@ static rf_provenance provenance_of(const rf_contest *c, const rf_attempt *attemp
 
 static json_t *hardware_of(const rf_engine *engine) {
     const rf_device *device = engine->device;
-    return json_sprintf("%d x %s, %s, %s, %d threads", engine->seats, device->name, rf_dtype_name(device->dtype),
+    return json_sprintf("%d x %s, %s, %s, %d threads", engine->ring_size, device->name, rf_dtype_name(device->dtype),
                         device->kernel, device->on_host ? engine->threads : 1);
 }
 
-static bool ran_here(const rf_contest *c, const json_t *record) {
+static bool ran_here(const rf_comparison *c, const json_t *record) {
     json_t *here = hardware_of(c->engine);
     const bool same = json_equal(json_object_get(record, "hardware"), here);
     json_decref(here);
     return same;
 }
 
-json_t *rf_attempt_record(const rf_contest *c, int prompt, int method, int question) {
+json_t *rf_attempt_record(const rf_comparison *c, int prompt, int method, int question) {
     const rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     // clang-format off
     json_t *record = json_pack("{si si ss ss ss so sf sf sf sI sI sb}",
@@ -66,7 +66,7 @@ json_t *rf_attempt_record(const rf_contest *c, int prompt, int method, int quest
     return record;
 }
 
-rf_status rf_attempt_recall(const rf_contest *c, int prompt, int method, json_t *record) {
+rf_status rf_attempt_recall(const rf_comparison *c, int prompt, int method, json_t *record) {
     rf_attempt old = *rf_attempt_of(c, prompt, method);
     const char *digest = NULL, *kwargs = kwargs_of(c), *generation = c->generation.text;
     int version = 0, seen = false;
@@ -98,7 +98,7 @@ rf_status rf_attempt_recall(const rf_contest *c, int prompt, int method, json_t 
     return RF_OK;
 }
 
-void rf_contest_note_recalled(const rf_contest *c, const char *place, const char *noun) {
+void rf_comparison_note_recalled(const rf_comparison *c, const char *place, const char *noun) {
     const int attempts = c->prompts * c->methods;
     int done = 0, untimed = 0;
     for (int i = 0; i < attempts; i++) {
@@ -117,7 +117,7 @@ static const rf_log_format FORMAT = {
 
 /* Nothing that another build or another type computed is mixed in. What the cache gives is left out, so that a new
  * calibration there costs only the runs that take it. */
-static rf_label name_of_job(const rf_contest *c) {
+static rf_label name_of_job(const rf_comparison *c) {
     const rf_origin origin = rf_origin_of(c->engine);
     const char *calibration = c->options->calibration ? c->options->calibration : "";
     const char *const texts[] = {
@@ -131,7 +131,7 @@ static rf_label name_of_job(const rf_contest *c) {
 }
 
 typedef struct {
-    const rf_contest *contest;
+    const rf_comparison *comparison;
     rf_take_outcome *take;
     void *context;
 } replay;
@@ -139,7 +139,7 @@ typedef struct {
 /* A later line of the same attempt replaces the earlier. */
 static rf_status take_line(void *context, int number, json_t *line) {
     const replay *r = context;
-    const rf_contest *c = r->contest;
+    const rf_comparison *c = r->comparison;
     json_t *outcome = NULL, *record = json_object_get(line, "ringfill");
     int prompt = 0, method = 0;
     (void)number;
@@ -154,7 +154,7 @@ static rf_status take_line(void *context, int number, json_t *line) {
     return status;
 }
 
-static rf_status open_log(rf_contest *c, replay *r) {
+static rf_status open_log(rf_comparison *c, replay *r) {
     rf_log *log = &c->result->log;
     rf_path cache, folder, path;
     RF_TRY(rf_store_folder(&cache));
@@ -166,7 +166,7 @@ static rf_status open_log(rf_contest *c, replay *r) {
     return RF_OK;
 }
 
-rf_status rf_contest_open_log(rf_contest *c, rf_take_outcome *take, void *context) {
+rf_status rf_comparison_open_log(rf_comparison *c, rf_take_outcome *take, void *context) {
     rf_log *log = &c->result->log;
     const rf_status status = open_log(c, &(replay){c, take, context});
     if (status == RF_FAILED) return status;
@@ -174,11 +174,11 @@ rf_status rf_contest_open_log(rf_contest *c, rf_take_outcome *take, void *contex
         rf_engine_note(c->engine, "if this job is stopped, its work is lost: %s", rf_last_error());
         rf_log_close(log);
     }
-    rf_contest_note_recalled(c, log->path.text, "runs");
+    rf_comparison_note_recalled(c, log->path.text, "runs");
     return RF_OK;
 }
 
-rf_status rf_contest_log(rf_contest *c, int prompt, int method, json_t *outcome) {
+rf_status rf_comparison_log(rf_comparison *c, int prompt, int method, json_t *outcome) {
     rf_log *log = &c->result->log;
     if (!log->stream) {
         json_decref(outcome);

@@ -1,8 +1,8 @@
-/* Summing a contest's attempts up into the rows of its table, and saving those. */
+/* Summing a comparison's attempts up into the rows of its table, and saving those. */
 #include <math.h>
 #include <stdarg.h>
 
-#include "calib/eval/contest.h"
+#include "calib/eval/comparison.h"
 
 typedef struct {
     int samples, longest;
@@ -29,7 +29,7 @@ static void add_times(sums *s, const rf_attempt *dense, const rf_attempt *own) {
     s->own_linear += alike ? own->linear_seconds : 0;
 }
 
-static sums sum_up(const rf_contest *c, const double *weights, int method) {
+static sums sum_up(const rf_comparison *c, const double *weights, int method) {
     sums s = {0};
     for (int prompt = 0; prompt < c->prompts; prompt++) {
         if (weights[prompt] <= 0) continue;
@@ -78,7 +78,7 @@ static phrases doubts_of(const sums *s) {
 }
 
 /* The flags that shape the prompts or the answers, and have no column. */
-static phrases settings_of(const rf_contest *c) {
+static phrases settings_of(const rf_comparison *c) {
     const rf_eval_options *o = c->options;
     const rf_input input = o->input_count > 0 ? o->inputs[0] : (rf_input){0};
     const char *file = input.text_file ? input.text_file : input.ids_file;
@@ -98,7 +98,7 @@ static phrases settings_of(const rf_contest *c) {
     return settings;
 }
 
-static void set_origin(const rf_contest *c, rf_eval_row *row) {
+static void set_origin(const rf_comparison *c, rf_eval_row *row) {
     const rf_origin origin = rf_origin_of(c->engine);
     row->test = c->test;
     row->model = c->options->model;
@@ -108,9 +108,9 @@ static void set_origin(const rf_contest *c, rf_eval_row *row) {
     row->rope = origin.rope;
     row->hardware = origin.hardware;
     row->device = c->engine->device->name;
-    row->ranks = c->engine->seats;
+    row->ranks = c->engine->ring_size;
     row->threads = c->engine->device->on_host ? (double)c->engine->threads : NAN;
-    row->layout = c->engine->seats > 1 ? rf_layout_names[c->engine->layout] : "";
+    row->layout = c->engine->ring_size > 1 ? rf_layout_names[c->engine->layout] : "";
     row->dtype = origin.dtype;
     row->kernel = origin.kernel;
     row->started = c->started.text;
@@ -140,7 +140,7 @@ static void set_figures(rf_eval_row *row, const sums *s, bool dense) {
     row->kept_share = s->tiles_kept / s->dense_tiles;
 }
 
-rf_status rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights) {
+rf_status rf_comparison_add_rows(rf_comparison *c, rf_eval_group part, const double *weights) {
     const phrases settings = settings_of(c);
     for (int method = 0; method < c->methods; method++) {
         const sums s = sum_up(c, weights, method);
@@ -182,7 +182,7 @@ static bool holds_row(const rf_table *table, const rf_eval_row *row) {
 }
 
 /* A job that only recalled its attempts may have been run to its end before. */
-static bool were_saved(const rf_contest *c) {
+static bool were_saved(const rf_comparison *c) {
     const rf_table *rows = &c->result->rows;
     rf_table earlier = {.format = &rf_eval_format};
     bool saved = c->tokens_run == 0 && rf_table_read(c->options->csv, NULL, &earlier, 1) == RF_OK;
@@ -191,7 +191,7 @@ static bool were_saved(const rf_contest *c) {
     return saved;
 }
 
-rf_status rf_contest_save_rows(const rf_contest *c) {
+rf_status rf_comparison_save_rows(const rf_comparison *c) {
     if (!c->options->csv) return RF_OK;
     if (!were_saved(c)) return rf_table_append(&c->result->rows, 0, c->options->csv);
     rf_engine_note(c->engine, "%s has these rows already.", c->options->csv);

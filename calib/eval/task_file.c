@@ -53,7 +53,7 @@ void rf_task_setting_close(rf_task_setting *setting) {
 typedef struct {
     const rf_task_setting *setting;
     rf_task_file *file;
-    size_t room;
+    size_t capacity;
     char fault[RF_MESSAGE_BYTES]; /* of the whole file, which no later line need repeat */
 } reading;
 
@@ -200,9 +200,9 @@ static rf_status take_question(void *context, int line, json_t *fields) {
         return RF_OK;
     }
     if (file->count > 0) RF_TRY(check_same_task(file->questions[0].fields, fields));
-    if ((size_t)file->count == r->room)
-        file->questions = rf_list_grow(file->questions, &r->room, r->room + 1, sizeof *file->questions);
-    if ((size_t)file->count == r->room) return rf_fail("out of host memory for the questions.");
+    if ((size_t)file->count == r->capacity)
+        file->questions = rf_list_grow(file->questions, &r->capacity, r->capacity + 1, sizeof *file->questions);
+    if ((size_t)file->count == r->capacity) return rf_fail("out of host memory for the questions.");
     rf_question *question = &file->questions[file->count++];
     *question = (rf_question){.fields = json_incref(fields), .references = json_array()};
     RF_TRY(read_references(fields, references_field(fields), question->references));
@@ -229,7 +229,7 @@ static rf_status take_array(reading *r, const char *text, size_t bytes) {
 rf_status rf_task_file_read(const rf_task_setting *setting, const char *path, rf_task_file *file) {
     char *text = NULL;
     size_t bytes = 0;
-    reading r = {setting, file, .room = 0};
+    reading r = {setting, file, .capacity = 0};
     *file = (rf_task_file){.path = path};
     if (strcmp(path, "-") == 0) return rf_refuse("--tasks takes a file, whose name is the task's.");
     RF_TRY(rf_read_text(path, setting->options->encoding, &text, &bytes));

@@ -40,8 +40,8 @@ static bool names_a_task(rf_view part) {
 }
 
 static rf_status extend_name(rf_task_file *file, const char *separator, rf_view more) {
-    const size_t used = strlen(file->name), room = sizeof file->name - used;
-    if (snprintf(file->name + used, room, "%s%.*s", separator, RF_SHOWN(more)) < (int)room) return RF_OK;
+    const size_t used = strlen(file->name), capacity = sizeof file->name - used;
+    if (snprintf(file->name + used, capacity, "%s%.*s", separator, RF_SHOWN(more)) < (int)capacity) return RF_OK;
     return rf_refuse("the task's name is longer than %zu bytes. Give its file a shorter one.", sizeof file->name - 1);
 }
 

@@ -3,11 +3,11 @@
 
 #include "base/sizes.h"
 #include "calib/eval/predictions.h"
-#include "calib/eval/quiz.h"
+#include "calib/eval/questions.h"
 #include "calib/eval/resume.h"
 
 typedef struct {
-    rf_contest contest;
+    rf_comparison comparison;
     rf_task_setting setting;
     rf_task_file *files;
     int file_count;
@@ -25,23 +25,23 @@ static place place_of(const job *j, int prompt) {
 }
 
 static rf_status read_files(job *j) {
-    const rf_eval_options *o = j->contest.options;
+    const rf_eval_options *o = j->comparison.options;
     RF_TRY(RF_NEW(j->files, o->file_count));
     while (j->file_count < o->file_count) {
         const int i = j->file_count++;
         RF_TRY(rf_task_file_read(&j->setting, o->files[i], &j->files[i]));
-        j->contest.prompts += j->files[i].count;
+        j->comparison.prompts += j->files[i].count;
     }
     return rf_task_tell_apart(j->files, j->file_count);
 }
 
 static rf_status list_predictions(job *j) {
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     RF_TRY(RF_NEW(j->predictions, j->file_count * c->methods));
     for (int first = 0, i = 0; i < j->file_count; first += j->files[i++].count) {
         for (int method = 0; method < c->methods; method++) {
             rf_predictions *p = &j->predictions[i * c->methods + method];
-            *p = (rf_predictions){.contest = c, .file = &j->files[i], .first = first, .method = method};
+            *p = (rf_predictions){.comparison = c, .file = &j->files[i], .first = first, .method = method};
             if (c->options->resume) RF_TRY(rf_predictions_find_calibrations(p));
         }
     }
@@ -50,7 +50,7 @@ static rf_status list_predictions(job *j) {
 
 static rf_status prepare(void *context) {
     job *j = context;
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     const rf_eval_options *o = c->options;
     if (o->file_count == 0) return rf_refuse("give --tasks FILE, with a benchmark's questions or your own.");
     RF_TRY(rf_task_setting_open(o, &c->engine->reader, c->template_kwargs, &j->setting));
@@ -69,9 +69,9 @@ static rf_status prepare(void *context) {
 
 static rf_status open_predictions(void *context) {
     job *j = context;
-    const rf_contest *c = &j->contest;
+    const rf_comparison *c = &j->comparison;
     for (int i = 0; i < j->file_count * c->methods; i++) RF_TRY(rf_predictions_open(&j->predictions[i]));
-    rf_contest_note_recalled(c, c->options->out, "answers");
+    rf_comparison_note_recalled(c, c->options->out, "answers");
     return RF_OK;
 }
 
@@ -86,7 +86,7 @@ static rf_status compose(void *context, int question, rf_prompt *prompt) {
 
 static rf_status mark(void *context, int question, int method, const char *answer) {
     const job *j = context;
-    const rf_contest *c = &j->contest;
+    const rf_comparison *c = &j->comparison;
     const place at = place_of(j, question);
     RF_TRY(rf_task_score(&j->files[at.file], at.question, answer, &rf_attempt_of(c, question, method)->score));
     if (!j->predictions) return RF_OK;
@@ -96,25 +96,27 @@ static rf_status mark(void *context, int question, int method, const char *answe
 /* As in the benchmarks, each task counts alike in the mean. */
 static rf_status add_rows(void *context, double *weights) {
     job *j = context;
-    rf_contest *c = &j->contest;
+    rf_comparison *c = &j->comparison;
     for (int i = 0; i < j->file_count; i++) {
         const rf_task_file *file = &j->files[i];
         for (int prompt = 0; prompt < c->prompts; prompt++) weights[prompt] = place_of(j, prompt).file == i;
-        RF_TRY(rf_contest_add_rows(c, (rf_part){file->name, rf_metric_names[file->rules.metric], NAN, NAN}, weights));
+        RF_TRY(rf_comparison_add_rows(c, (rf_eval_group){file->name, rf_metric_names[file->rules.metric], NAN, NAN},
+                                      weights));
     }
     if (j->file_count == 1) return RF_OK;
     for (int prompt = 0; prompt < c->prompts; prompt++)
         weights[prompt] = 1.0 / j->files[place_of(j, prompt).file].count;
-    return rf_contest_add_rows(c, (rf_part){RF_ALL_TASKS, "mean", NAN, NAN}, weights);
+    return rf_comparison_add_rows(c, (rf_eval_group){RF_ALL_TASKS, "mean", NAN, NAN}, weights);
 }
 
 rf_status rf_eval_tasks(rf_engine *engine, const rf_eval_options *options, rf_eval_result *result) {
     job j = {0};
-    const rf_quiz quiz = {prepare, options->out ? open_predictions : NULL, compose, mark, add_rows, &j};
-    rf_status status = rf_contest_open(engine, options, "tasks", result, &j.contest);
-    if (status == RF_OK) status = rf_quiz_run(&j.contest, &quiz);
-    status = rf_contest_close(&j.contest, status);
-    for (int i = 0; j.predictions && i < j.file_count * j.contest.methods; i++) rf_predictions_close(&j.predictions[i]);
+    const rf_question_set questions = {prepare, options->out ? open_predictions : NULL, compose, mark, add_rows, &j};
+    rf_status status = rf_comparison_open(engine, options, "tasks", result, &j.comparison);
+    if (status == RF_OK) status = rf_run_questions(&j.comparison, &questions);
+    status = rf_comparison_close(&j.comparison, status);
+    for (int i = 0; j.predictions && i < j.file_count * j.comparison.methods; i++)
+        rf_predictions_close(&j.predictions[i]);
     free(j.predictions);
     for (int i = 0; i < j.file_count; i++) rf_task_file_free(&j.files[i]);
     free(j.files);

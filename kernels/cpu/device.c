@@ -2,8 +2,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "base/allowance.h"
 #include "base/clock.h"
+#include "base/quota.h"
 #include "base/sizes.h"
 #include "base/text.h"
 #include "kernels/cpu/cpu.h"
@@ -36,7 +36,7 @@ static void release(rf_device *device, rf_memory memory, void *data) {
 
 static rf_status memory_left(rf_device *device, double *bytes) {
     (void)device;
-    *bytes = rf_memory_allowance();
+    *bytes = rf_memory_available();
     return RF_OK;
 }
 

@@ -52,11 +52,11 @@ static void hide_unseen(const rf_weighing *call, float *row, int position) {
 rf_status rf_cpu_weigh_tiles(rf_device *device, const rf_weighing *call) {
     rf_cpu *cpu = rf_cpu_of(device);
     const int runs = RF_BLOCK_ROWS / call->run, tiles = call->keys.count * RF_TILES_PER_BLOCK;
-    const int64_t cols = (int64_t)call->keys.count * runs, room = rf_round_up(cols, 64);
-    RF_TRY(rf_cpu_reserve(cpu, (size_t)(cpu->threads * room) * sizeof(float)));
+    const int64_t cols = (int64_t)call->keys.count * runs, capacity = rf_round_up(cols, 64);
+    RF_TRY(rf_cpu_reserve(cpu, (size_t)(cpu->threads * capacity) * sizeof(float)));
 #pragma omp parallel for num_threads(cpu->threads)
     for (int64_t r = 0; r < (int64_t)call->queries.count * call->heads * runs; r++) {
-        float *row = (float *)cpu->scratch.data + omp_get_thread_num() * room,
+        float *row = (float *)cpu->scratch.data + omp_get_thread_num() * capacity,
               *weights = call->weights + r * call->tiles;
         memcpy(row, call->logits + r * cols, (size_t)cols * sizeof(float));
         hide_unseen(call, row, call->queries.at[r / runs / call->heads].position + (int)(r % runs) * call->run);

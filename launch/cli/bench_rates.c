@@ -22,12 +22,12 @@ typedef struct {
 
 static rf_status measure_self(const rf_engine *engine, const rf_config *config, double seconds, rf_device_kind *mine) {
     rf_device *device = engine->device;
-    rf_power power = {0};
+    rf_capability capability = {0};
     RF_TRY(device->ops->memory_left(device, &mine->memory));
-    RF_TRY(rf_measure_rates(device, config, seconds, &power));
+    RF_TRY(rf_measure_rates(device, config, seconds, &capability));
     snprintf(mine->name, sizeof mine->name, "%s", rf_kind_name(device->name));
-    mine->attention = power.attention / 1e12;
-    mine->projection = power.projection / 1e12;
+    mine->attention = capability.attention / 1e12;
+    mine->projection = capability.projection / 1e12;
     mine->memory /= 0x1p30 * (device->on_host ? engine->world.local_size : 1);
     return RF_OK;
 }
@@ -40,7 +40,7 @@ static rf_status measure_link(survey *s, const rf_config *config) {
         .tokens = blocks * RF_BLOCK_ROWS, .repeats = 1, .row_bytes = (int)rf_kv_row_bytes(config, device->dtype)};
     RF_TRY(rf_time_traffic(s->engine, &traffic));
     if (traffic.wrong_words > 0) return rf_fail("the ring spoils data. Run `ringfill doctor`.");
-    const int64_t steps = rf_ceil_div(blocks, rf_panel_blocks(blocks)) * (s->engine->seats - 1);
+    const int64_t steps = rf_ceil_div(blocks, rf_panel_blocks(blocks)) * (s->engine->ring_size - 1);
     s->link = (double)steps * traffic.message_bytes / traffic.seconds;
     return RF_OK;
 }
@@ -63,7 +63,7 @@ static bool alike(const rf_device_kind *a, const rf_device_kind *b) {
 }
 
 /* Neighbours on the ring that are alike make one kind, with their mean rates. Returns how many they are. */
-static int merge_seats(const survey *s, int first, rf_device_kind *kind) {
+static int merge_ranks(const survey *s, int first, rf_device_kind *kind) {
     const int *order = s->engine->ring_order;
     int count = 1;
     for (*kind = s->ranks[order[first]]; first + count < s->engine->world.size; count++) {
@@ -82,23 +82,23 @@ static void add_flag(json_t *flags, const char *name, json_t *value) {
 }
 
 static json_t *plan_flags(const survey *s) {
-    const int seats = s->engine->world.size;
+    const int ring_size = s->engine->world.size;
     json_t *flags = json_array(), *cluster = json_string("");
-    for (int seat = 0, count = 0; seat < seats; seat += count) {
+    for (int ring_rank = 0, count = 0; ring_rank < ring_size; ring_rank += count) {
         rf_device_kind kind;
-        count = merge_seats(s, seat, &kind);
+        count = merge_ranks(s, ring_rank, &kind);
         rf_label suffix = {""};
-        if (count < seats) snprintf(suffix.text, sizeof suffix.text, "-%zu", json_array_size(flags) / 2 + 1);
+        if (count < ring_size) snprintf(suffix.text, sizeof suffix.text, "-%zu", json_array_size(flags) / 2 + 1);
         add_flag(flags, "--rates",
                  json_sprintf("%s%s:attention=%.4g,projection=%.4g,memory=%.4g", kind.name, suffix.text, kind.attention,
                               kind.projection, kind.memory));
         json_t *before = cluster;
         cluster =
-            json_sprintf("%s%s%s%s:%d", json_string_value(before), seat ? "," : "", kind.name, suffix.text, count);
+            json_sprintf("%s%s%s%s:%d", json_string_value(before), ring_rank ? "," : "", kind.name, suffix.text, count);
         json_decref(before);
     }
     add_flag(flags, "--cluster", cluster);
-    if (seats > 1) add_flag(flags, "--link", json_sprintf("%.4g", s->link / 1e9));
+    if (ring_size > 1) add_flag(flags, "--link", json_sprintf("%.4g", s->link / 1e9));
     return flags;
 }
 

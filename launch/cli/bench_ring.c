@@ -20,9 +20,9 @@ static void show(const bench *b, const rf_subset *subset, const rf_traffic *t) {
     if (b->rows) {
         json_array_append_new(
             b->rows,
-            json_pack("{ss si si ss si sf sf sf so sI}", "subset", subset->name.text, "ranks", subset->seats, "hosts",
-                      subset->hosts, "devices", subset->devices, "tokens", t->tokens, "message_bytes", t->message_bytes,
-                      "bytes_per_rank", t->bytes_per_rank, "seconds", t->seconds, "bytes_per_second",
+            json_pack("{ss si si ss si sf sf sf so sI}", "subset", subset->name.text, "ranks", subset->ring_size,
+                      "hosts", subset->hosts, "devices", subset->devices, "tokens", t->tokens, "message_bytes",
+                      t->message_bytes, "bytes_per_rank", t->bytes_per_rank, "seconds", t->seconds, "bytes_per_second",
                       rf_json_number(bandwidth), "wrong_words", (json_int_t)t->wrong_words));
         return;
     }
@@ -43,7 +43,7 @@ static rf_status check_flags(rf_engine *engine, const bench *b, rf_subsets *subs
     if (world->size == 1) return rf_refuse("a ring needs two ranks or more. Start it with mpirun -np N, or srun.");
     RF_TRY(rf_subsets_open(engine, rf_list_text(&b->subsets), world->size, subsets));
     for (const rf_subset *subset = subsets->at; subset < subsets->at + subsets->count; subset++)
-        if (subset->seats == 1) return rf_refuse("--ranks %s is one rank, which sends nothing.", subset->name.text);
+        if (subset->ring_size == 1) return rf_refuse("--ranks %s is one rank, which sends nothing.", subset->name.text);
     return RF_OK;
 }
 
@@ -56,7 +56,7 @@ static rf_status time_all(rf_engine *engine, const bench *b, rf_subsets *subsets
                "GB/s per rank", "wrong", "ranks");
     int64_t wrong = 0;
     for (const rf_subset *subset = subsets->at; subset < subsets->at + subsets->count; subset++) {
-        rf_seat(engine, subset);
+        rf_rank(engine, subset);
         for (int i = 0; i < b->lengths.count; i++) {
             rf_traffic traffic = {.tokens = (int)b->lengths.at[i], .row_bytes = b->row_bytes, .repeats = b->repeats};
             RF_TRY(rf_time_traffic(engine, &traffic));

@@ -59,7 +59,8 @@ static rf_status print_json(const rf_examination *job, const rf_findings *findin
     json_t *links = json_array();
     json_t *list = json_array();
     for (int rank = 0; rank < job->ranks; rank++) json_array_append_new(ranks, rank_json(job, rank));
-    for (int seat = 0; seat < job->link_count; seat++) json_array_append_new(links, link_json(job, &job->links[seat]));
+    for (int ring_rank = 0; ring_rank < job->link_count; ring_rank++)
+        json_array_append_new(links, link_json(job, &job->links[ring_rank]));
     for (const rf_finding *finding = findings->at; finding < findings->at + findings->count; finding++)
         json_array_append_new(list, json_pack("{ss sb si ss}", "topic", finding->topic, "fault", finding->fault,
                                               "count", finding->count, "message", finding->text));

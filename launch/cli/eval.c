@@ -13,10 +13,10 @@ typedef struct {
     rf_eval_options options;
     rf_texts attentions, files;
     rf_list kinds, lengths, depths;
-    rf_flag methods[8], quiz[5];
+    rf_flag methods[8], questions[5];
 } eval_flags;
 
-_Static_assert((int)RF_LIST_ITEMS < (int)RF_MOST_CONTENDERS, "dense comes on top of the --attention flags");
+_Static_assert((int)RF_LIST_ITEMS < (int)RF_MOST_COMPARED, "dense comes on top of the --attention flags");
 
 static void init(eval_flags *f) {
     rf_eval_options *o = &f->options;
@@ -33,7 +33,7 @@ static void init(eval_flags *f) {
                 {"--map-out", "FILE", rf_set_text, &o->map_out, "where that goes, for `report`"},
                 {"--resume", NULL, rf_set_switch, &o->resume, "go on from --out, or from work done on other hardware"},
             },
-        .quiz =
+        .questions =
             {
                 {"--chat", NULL, rf_set_switch, &o->chat, "wrap each prompt as the model's template does"},
                 rf_template_kwargs_flag(&o->template_kwargs),
@@ -113,7 +113,7 @@ rf_status rf_eval_needle_command(int argc, char **argv) {
     };
     const rf_usage usage = {"eval needle",
                             "Hides numbers in your text, or in filler, and asks each method for them.",
-                            {f.job.model, f.job.input, own, f.quiz, f.methods, f.job.engine}};
+                            {f.job.model, f.job.input, own, f.questions, f.methods, f.job.engine}};
     return evaluate(rf_eval_needle, &usage, &f, argc, argv);
 }
 
@@ -135,6 +135,6 @@ rf_status rf_eval_tasks_command(int argc, char **argv) {
     const rf_usage usage = {
         "eval tasks",
         "Has each method answer LongBench's, RULER's or your own questions, and scores the answers.",
-        {f.job.model, own, f.quiz, f.methods, f.job.engine}};
+        {f.job.model, own, f.questions, f.methods, f.job.engine}};
     return evaluate(rf_eval_tasks, &usage, &f, argc, argv);
 }

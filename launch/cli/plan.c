@@ -22,9 +22,9 @@ static const char *bound_by(const rf_plan *plan) { return rf_links_set_the_time(
 static rf_status print_json(const rf_plan *plan) {
     const char *refusal = plan->too_long[0] ? plan->too_long : plan->misfit[0] ? plan->misfit : NULL;
     json_t *ranks = json_array(), *rates = json_object();
-    for (int rank = 0; rank < plan->job.seats; rank++) {
+    for (int rank = 0; rank < plan->job.ring_size; rank++) {
         const rf_device_kind *kind = kind_at(plan, rank);
-        const rf_seat_time time = plan->times[rank];
+        const rf_rank_time time = plan->times[rank];
         json_object_set_new(rates, kind->name,
                             json_pack("{sf sf sf}", "attention", kind->attention, "projection", kind->projection,
                                       "memory", kind->memory));
@@ -35,7 +35,7 @@ static rf_status print_json(const rf_plan *plan) {
     }
     return rf_console_json(json_pack(
         "{si sb si si ss sf sf sb ss? s{sf sf} sf ss so sf so}", "schema", 1, "predicted", true, "tokens",
-        plan->prompt.tokens, "ranks", plan->job.seats, "layout", rf_layout_names[plan->job.layout], "scored",
+        plan->prompt.tokens, "ranks", plan->job.ring_size, "layout", rf_layout_names[plan->job.layout], "scored",
         plan->scored, "kept", plan->kept, "fits", !refusal, "refusal", refusal, "seconds", "prefill", plan->seconds,
         "on_free_links", plan->seconds_on_free_links, "tokens_per_second", plan->prompt.tokens / plan->seconds,
         "bound_by", bound_by(plan), "rates", rates, "link", plan->link.bytes_per_second / 1e9, "per_rank", ranks));
@@ -44,21 +44,21 @@ static rf_status print_json(const rf_plan *plan) {
 void rf_print_rates(const rf_plan *plan) {
     puts("These are predictions, not measurements.\n");
     bool shown[RF_MOST_KINDS] = {false};
-    for (int rank = 0; rank < plan->job.seats; rank++) {
+    for (int rank = 0; rank < plan->job.ring_size; rank++) {
         const rf_device_kind *kind = kind_at(plan, rank);
         if (!shown[plan->cluster->kind_of[rank]])
             printf("%-12s attention %g TFLOP/s, projections %g TFLOP/s, %g GiB (%s)\n", kind->name, kind->attention,
                    kind->projection, kind->memory, kind->given ? "from --rates" : "assumed");
         shown[plan->cluster->kind_of[rank]] = true;
     }
-    if (plan->job.seats > 1) printf("links        %g GB/s\n", plan->link.bytes_per_second / 1e9);
+    if (plan->job.ring_size > 1) printf("links        %g GB/s\n", plan->link.bytes_per_second / 1e9);
 }
 
 static rf_status print_text(const rf_plan *plan) {
     rf_print_rates(plan);
     printf("\n%4s  %-12s %11s %10s %10s %10s\n", "rank", "device", "tokens", "memory", "compute", "wait");
-    for (int rank = 0; rank < plan->job.seats; rank++) {
-        const rf_seat_time time = plan->times[rank];
+    for (int rank = 0; rank < plan->job.ring_size; rank++) {
+        const rf_rank_time time = plan->times[rank];
         printf("%4d  %-12s %11s %10s %8.2f s %8.2f s\n", rank, kind_at(plan, rank)->name,
                rf_grouped(plan->schedule.shapes[rank].own_rows).text, rf_byte_size(rf_planned_bytes(plan, rank)).text,
                time.compute, time.end - time.compute);
@@ -141,7 +141,7 @@ rf_status rf_plan_command(int argc, char **argv) {
     RF_TRY(check_request(&plan, length, &flags));
     plan.job.outputs.methods = rf_sparsity_methods(&sparsity);
     plan.job.layout = (rf_layout_kind)layout;
-    plan.job.seats = cluster.ranks;
+    plan.job.ring_size = cluster.ranks;
     plan.job.dtype = cluster.cpu ? RF_F32 : RF_BF16;
     plan.link = (rf_link_rate){link * 1e9, STEP_LATENCY};
 

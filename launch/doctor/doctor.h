@@ -23,7 +23,7 @@ typedef struct {
     const rf_place *places;   /* by rank */
     rf_rank_facts *facts;     /* by rank */
     int link_count;           /* 0 for one rank */
-    rf_link *links;           /* by seat */
+    rf_link *links;           /* by ring rank */
     bool mpi_over_tcp;
 } rf_examination;
 

@@ -1,4 +1,4 @@
-/* What can be wrong with a job. Each symptom is a function of a rank, or of the link that leaves a seat, which sets the
+/* What can be wrong with a job. Each symptom is a function of a rank, or of the link that leaves a rank, which sets the
  * message if it applies. */
 #include <math.h>
 #include <stdio.h>
@@ -33,8 +33,8 @@ static bool wrong_kernel(const rf_examination *job, int rank) {
     return found("rank %d on %s: %s", rank, host_of(job, rank), rf_last_error());
 }
 
-static bool corrupted_data(const rf_examination *job, int seat) {
-    return seat < job->link_count && rf_judge_link(&job->links[seat], job->members, job->transport) != RF_OK;
+static bool corrupted_data(const rf_examination *job, int ring_rank) {
+    return ring_rank < job->link_count && rf_judge_link(&job->links[ring_rank], job->members, job->transport) != RF_OK;
 }
 
 static bool slower_kernel(const rf_examination *job, int rank) {
@@ -129,12 +129,13 @@ static bool mpi_on_tcp(const rf_examination *job, int rank) {
         "taken.");
 }
 
-static bool nccl_on_tcp(const rf_examination *job, int seat) {
-    if (seat >= job->link_count || !job->links[seat].tcp || !on_nccl(job) || !all_have_rdma(job)) return false;
+static bool nccl_on_tcp(const rf_examination *job, int ring_rank) {
+    if (ring_rank >= job->link_count || !job->links[ring_rank].tcp || !on_nccl(job) || !all_have_rdma(job))
+        return false;
     return found(
         "NCCL uses TCP from %s to %s, though every host has InfiniBand or RoCE. NCCL_DEBUG=INFO shows why; a "
         "container needs /dev/infiniband and libibverbs.",
-        host_of(job, job->links[seat].from), host_of(job, job->links[seat].to));
+        host_of(job, job->links[ring_rank].from), host_of(job, job->links[ring_rank].to));
 }
 
 static bool mixed_networks(const rf_examination *job, int rank) {
@@ -178,9 +179,9 @@ static double speed_of_betters(const rf_examination *job, const rf_link *link) {
     return votes >= 0 ? slowest : 0;
 }
 
-static bool slow_link(const rf_examination *job, int seat) {
-    if (seat >= job->link_count) return false;
-    const rf_link *link = &job->links[seat];
+static bool slow_link(const rf_examination *job, int ring_rank) {
+    if (ring_rank >= job->link_count) return false;
+    const rf_link *link = &job->links[ring_rank];
     const char *kind = rf_link_kind(job, link);
     const double speed = rf_link_speed(link), usual = speed_of_betters(job, link);
     rf_set_error("the link from rank %d on %s to rank %d on %s carries %.3g GB/s", link->from, host_of(job, link->from),

@@ -9,7 +9,7 @@
 #include "kernels/survey.h"
 #include "ringfill.h"
 
-enum { RINGFILL, MPI, HWLOC, ONEDNN, CUDA, DRIVER, CUBLAS, NCCL, ROOM = sizeof((rf_versions *)NULL)->of[0] };
+enum { RINGFILL, MPI, HWLOC, ONEDNN, CUDA, DRIVER, CUBLAS, NCCL, CAPACITY = sizeof((rf_versions *)NULL)->of[0] };
 
 const char *const rf_library_names[] = {"ringfill", "mpi", "hwloc", "onednn", "cuda", "driver", "cublas", "nccl"};
 
@@ -17,7 +17,7 @@ static void read_mpi(char *text) {
     char all[MPI_MAX_LIBRARY_VERSION_STRING];
     int length = 0;
     MPI_Get_library_version(all, &length);
-    snprintf(text, ROOM, "%.*s", (int)strcspn(all, ",\n"), all);
+    snprintf(text, CAPACITY, "%.*s", (int)strcspn(all, ",\n"), all);
     for (char *tab = strchr(text, '\t'); tab; tab = strchr(tab, '\t')) *tab = ' ';
 }
 
@@ -27,29 +27,29 @@ static void read_hwloc(char *text) {
     if (hwloc_topology_init(&topology) != 0) return;
     if (hwloc_topology_set_synthetic(topology, "pu:1") == 0 && hwloc_topology_load(topology) == 0) {
         const char *release = hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "hwlocVersion");
-        snprintf(text, ROOM, "%s", release ? release : "");
+        snprintf(text, CAPACITY, "%s", release ? release : "");
     }
     hwloc_topology_destroy(topology);
 }
 
 static void spell_cuda(char *text, int version) {
-    if (version > 0) snprintf(text, ROOM, "%d.%d", version / 1000, version % 1000 / 10);
+    if (version > 0) snprintf(text, CAPACITY, "%d.%d", version / 1000, version % 1000 / 10);
 }
 
 static void spell(char *text, int major, int minor, int patch) {
-    if (major > 0) snprintf(text, ROOM, "%d.%d.%d", major, minor, patch);
+    if (major > 0) snprintf(text, CAPACITY, "%d.%d.%d", major, minor, patch);
 }
 
 rf_versions rf_read_versions(void) {
     rf_versions versions = {0};
     const rf_cuda_versions cuda = rf_cuda_read_versions();
-    snprintf(versions.of[RINGFILL], ROOM, "%s", rf_version());
+    snprintf(versions.of[RINGFILL], CAPACITY, "%s", rf_version());
     read_mpi(versions.of[MPI]);
     read_hwloc(versions.of[HWLOC]);
     spell(versions.of[ONEDNN], dnnl_version()->major, dnnl_version()->minor, dnnl_version()->patch);
     spell_cuda(versions.of[CUDA], cuda.runtime);
     spell_cuda(versions.of[DRIVER], cuda.driver);
     spell(versions.of[CUBLAS], cuda.cublas[0], cuda.cublas[1], cuda.cublas[2]);
-    snprintf(versions.of[NCCL], ROOM, "%s", rf_nccl_version().text);
+    snprintf(versions.of[NCCL], CAPACITY, "%s", rf_nccl_version().text);
     return versions;
 }

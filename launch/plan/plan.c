@@ -13,7 +13,7 @@ static rf_status read_prompt(rf_plan *plan, rf_reader *reader, const rf_input *i
     reader->config = truncation->tokens ? plan->job.config : &unlimited;
 
     rf_prompts prompts;
-    const rf_status status = rf_read_prompts(reader, input, 1, truncation, (rf_prelude){0}, &prompts);
+    const rf_status status = rf_read_prompts(reader, input, 1, truncation, (rf_cached_prefix){0}, &prompts);
     if (status == RF_OK) plan->prompt = (rf_sequence){.tokens = (int)prompts.at[0].count, .generate = input->generate};
     rf_prompts_free(&prompts);
     reader->config = plan->job.config;
@@ -44,29 +44,30 @@ static double attention_work(const rf_plan *plan) {
 
 static rf_status predict(rf_plan *plan, rf_link_rate link, double *seconds) {
     const rf_job_cost cost = rf_cost_of(&plan->job, attention_work(plan));
-    RF_TRY(rf_predict(&plan->schedule.layout, &cost, plan->powers, link, plan->times));
+    RF_TRY(rf_predict(&plan->schedule.layout, &cost, plan->capabilities, link, plan->times));
     *seconds = 0;
-    for (int seat = 0; seat < plan->job.seats; seat++) *seconds = fmax(*seconds, plan->times[seat].end);
+    for (int ring_rank = 0; ring_rank < plan->job.ring_size; ring_rank++)
+        *seconds = fmax(*seconds, plan->times[ring_rank].end);
     return RF_OK;
 }
 
 static rf_status weigh_ranks(rf_plan *plan) {
     const rf_cluster *cluster = plan->cluster;
     plan->weight_bytes = cluster->cpu ? 0 : rf_weights_gpu_bytes(plan->job.config, plan->job.dtype);
-    if (!plan->powers) RF_TRY(RF_NEW(plan->powers, cluster->ranks));
+    if (!plan->capabilities) RF_TRY(RF_NEW(plan->capabilities, cluster->ranks));
     for (int rank = 0; rank < cluster->ranks; rank++) {
         const rf_device_kind *kind = &cluster->kinds[cluster->kind_of[rank]];
-        plan->powers[rank] = (rf_power){kind->attention * 1e12, kind->projection * 1e12,
-                                        rf_room(kind->memory * 0x1p30, (double)plan->weight_bytes)};
+        plan->capabilities[rank] = (rf_capability){kind->attention * 1e12, kind->projection * 1e12,
+                                                   rf_capacity(kind->memory * 0x1p30, (double)plan->weight_bytes)};
     }
     return RF_OK;
 }
 
 /* A refusal is an answer too. */
-static rf_status schedule_task(rf_plan *plan, const rf_agenda *agenda, const rf_task *task) {
+static rf_status schedule_task(rf_plan *plan, const rf_batch_plan *batch_plan, const rf_task *task) {
     rf_schedule_free(&plan->schedule);
     rf_pack_free(&plan->pack);
-    const rf_status status = rf_task_schedule(agenda, task, &plan->pack, &plan->schedule);
+    const rf_status status = rf_task_schedule(batch_plan, task, &plan->pack, &plan->schedule);
     if (status != RF_BAD_INPUT) return status;
     snprintf(plan->misfit, sizeof plan->misfit, "%s", rf_last_error());
     return RF_OK;
@@ -74,28 +75,29 @@ static rf_status schedule_task(rf_plan *plan, const rf_agenda *agenda, const rf_
 
 rf_status rf_plan_make(rf_plan *plan) {
     RF_TRY(weigh_ranks(plan));
-    const rf_agenda agenda = {.job = plan->job, .powers = plan->powers, .sequences = &plan->prompt};
-    RF_TRY(schedule_task(plan, &agenda, &(rf_task){.seats = plan->job.seats, .count = 1}));
-    RF_TRY(RF_NEW(plan->times, plan->job.seats));
+    const rf_batch_plan batch_plan = {.job = plan->job, .capabilities = plan->capabilities, .sequences = &plan->prompt};
+    RF_TRY(schedule_task(plan, &batch_plan, &(rf_task){.ring_size = plan->job.ring_size, .count = 1}));
+    RF_TRY(RF_NEW(plan->times, plan->job.ring_size));
     RF_TRY(predict(plan, (rf_link_rate){INFINITY, 0}, &plan->seconds_on_free_links));
     return predict(plan, plan->link, &plan->seconds);
 }
 
-rf_status rf_plan_agenda(rf_plan *plan, rf_grouping grouping, rf_sequence *sequences, int count, rf_agenda *agenda) {
-    *agenda =
-        (rf_agenda){.job = plan->job, .link = plan->link, .attention_work = attention_work(plan), .grouping = grouping};
+rf_status rf_plan_batch(rf_plan *plan, rf_grouping grouping, rf_sequence *sequences, int count,
+                        rf_batch_plan *batch_plan) {
+    *batch_plan = (rf_batch_plan){
+        .job = plan->job, .link = plan->link, .attention_work = attention_work(plan), .grouping = grouping};
     RF_TRY(weigh_ranks(plan));
-    agenda->powers = plan->powers;
-    RF_TRY(rf_agenda_make(agenda, sequences, count));
+    batch_plan->capabilities = plan->capabilities;
+    RF_TRY(rf_batch_plan_make(batch_plan, sequences, count));
     plan->misfit[0] = '\0';
-    for (int i = 0; i < agenda->task_count && !plan->misfit[0]; i++)
-        RF_TRY(schedule_task(plan, agenda, &agenda->tasks[i]));
+    for (int i = 0; i < batch_plan->task_count && !plan->misfit[0]; i++)
+        RF_TRY(schedule_task(plan, batch_plan, &batch_plan->tasks[i]));
     return RF_OK;
 }
 
 void rf_plan_free(rf_plan *plan) {
     rf_schedule_free(&plan->schedule);
     rf_pack_free(&plan->pack);
-    free(plan->powers);
+    free(plan->capabilities);
     free(plan->times);
 }

@@ -3,7 +3,7 @@
 #define RF_LAUNCH_PLAN_PLAN_H
 
 #include "launch/plan/cluster.h"
-#include "model/agenda.h"
+#include "model/batch_plan.h"
 #include "runtime/input/prompt.h"
 
 typedef struct {
@@ -16,10 +16,10 @@ typedef struct {
     double selection;    /* the selector's own work, as a share of dense attention's */
 
     size_t weight_bytes; /* on each rank; none on a CPU, which leaves them mapped */
-    rf_power *powers;
+    rf_capability *capabilities;
     rf_pack pack;
     rf_schedule schedule;
-    rf_seat_time *times; /* [ranks] */
+    rf_rank_time *times; /* [ranks] */
     double seconds, seconds_on_free_links;
     char misfit[RF_MESSAGE_BYTES];   /* how `run` would refuse the job for its memory, or empty */
     char too_long[RF_MESSAGE_BYTES]; /* and for its length */
@@ -33,9 +33,11 @@ rf_status rf_plan_read_prompt(rf_plan *plan, rf_reader reader, rf_input input, i
 /* Free the plan after a failure too. */
 rf_status rf_plan_make(rf_plan *plan);
 
-/* For a batch, in place of rf_plan_make: the agenda of a grouping, and `misfit`. Free the agenda after a failure too.
+/* For a batch, in place of rf_plan_make: the batch plan of a grouping, and `misfit`. Free the batch plan after a
+ * failure too.
  */
-rf_status rf_plan_agenda(rf_plan *plan, rf_grouping grouping, rf_sequence *sequences, int count, rf_agenda *agenda);
+rf_status rf_plan_batch(rf_plan *plan, rf_grouping grouping, rf_sequence *sequences, int count,
+                        rf_batch_plan *batch_plan);
 
 void rf_plan_free(rf_plan *plan);
 

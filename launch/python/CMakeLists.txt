@@ -18,7 +18,7 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 
 # kernels/ is built as it is for the runtime, less the parts that need Jansson and oneDNN.
-set(base allowance.c dtype.c file.c status.c text.c)
+set(base quota.c dtype.c file.c status.c text.c)
 list(TRANSFORM base PREPEND ${root}/base/)
 add_library(rf_base STATIC ${base})
 target_link_libraries(rf_base PUBLIC m)

@@ -15,14 +15,14 @@ typedef struct {
 
 typedef struct {
     rf_engine *engine;
-    const rf_trial *trial;
+    const rf_measurement *measured;
     int runs_done;
 } progress;
 
 static void show_progress(void *context, int layers_done) {
     const progress *at = context;
     const double runs = at->runs_done + (double)layers_done / at->engine->model->config.layers;
-    rf_report_progress(at->engine, at->trial->task, runs / (at->trial->warmups + at->trial->repeats));
+    rf_report_progress(at->engine, at->measured->task, runs / (at->measured->warmups + at->measured->repeats));
 }
 
 /* ---- The check ---- */
@@ -64,10 +64,11 @@ static void judge(rf_row *row, double error, double bound) {
 }
 
 /* A prefill that is not timed, on the engine's present ring. */
-static rf_status prefill(rf_engine *engine, const rf_trial *trial, const rf_method_setup *method, rf_outcome *outcome) {
+static rf_status prefill(rf_engine *engine, const rf_measurement *measured, const rf_method_setup *method,
+                         rf_outcome *outcome) {
     rf_pass pass;
     rf_result *result = NULL;
-    rf_status status = rf_pass_open(engine, &trial->prompt, &method->sparsity, (rf_outputs){0}, &pass);
+    rf_status status = rf_pass_open(engine, &measured->prompt, &method->sparsity, (rf_outputs){0}, &pass);
     if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){0});
     if (status == RF_OK) status = rf_collect_result(engine, &pass, method, &result);
     if (status == RF_OK) status = keep_outcome(engine, result, outcome);
@@ -79,31 +80,31 @@ static rf_status prefill(rf_engine *engine, const rf_trial *trial, const rf_meth
 
 static const rf_method_setup DENSE = {0};
 
-static rf_status prefill_densely_on_first_ring(rf_engine *engine, const rf_trial *trial) {
-    rf_reference *reference = trial->reference;
+static rf_status prefill_densely_on_first_ring(rf_engine *engine, const rf_measurement *measured) {
+    rf_reference *reference = measured->reference;
     int *const ring_order = engine->ring_order;
-    const int seats = engine->seats;
+    const int ring_size = engine->ring_size;
     const rf_layout_kind layout = engine->layout;
 
     engine->ring_order = reference->ring_order;
-    engine->seats = reference->seats;
+    engine->ring_size = reference->ring_size;
     engine->layout = reference->layout;
-    const rf_status status = prefill(engine, trial, &DENSE, &reference->dense);
+    const rf_status status = prefill(engine, measured, &DENSE, &reference->dense);
 
     engine->ring_order = ring_order;
-    engine->seats = seats;
+    engine->ring_size = ring_size;
     engine->layout = layout;
     return status;
 }
 
 /* A method decides for each layer, head and block of queries, and a router for each layer. If n decisions were all made
  * anew, each as likely to drop its tiles as to keep them, the count would move by about 1 / sqrt(n) of itself. */
-static void judge_tiles(const rf_engine *engine, const rf_trial *trial, const rf_outcome *found, rf_row *row) {
+static void judge_tiles(const rf_engine *engine, const rf_measurement *measured, const rf_outcome *found, rf_row *row) {
     const rf_config *config = &engine->model->config;
-    const rf_outcome *expected = &trial->reference->first;
+    const rf_outcome *expected = &measured->reference->first;
     double decisions = config->layers;
-    if (!trial->method->sparsity.mix.of[RF_ROUTER].method)
-        decisions *= (double)(config->heads * rf_ceil_div(trial->prompt.count, RF_BLOCK_ROWS));
+    if (!measured->method->sparsity.mix.of[RF_ROUTER].method)
+        decisions *= (double)(config->heads * rf_ceil_div(measured->prompt.count, RF_BLOCK_ROWS));
     judge(row, fabs((double)found->tiles_scored / (double)expected->tiles_scored - 1), 1 / sqrt(decisions));
     judge(row, fabs((double)found->tiles_kept / (double)expected->tiles_kept - 1), 1 / sqrt(decisions));
 }
@@ -111,24 +112,24 @@ static void judge_tiles(const rf_engine *engine, const rf_trial *trial, const rf
 /* Two rings round differently, which can tip a tile that scores close to its threshold, and no bound on rounding covers
  * what that does to later layers. So where a sparse method's logits differ, the ring must pass what tipping cannot
  * disturb. scratch: for the caller to free. */
-static rf_status judge_despite_tipping(rf_engine *engine, const rf_trial *trial, const rf_outcome *found,
+static rf_status judge_despite_tipping(rf_engine *engine, const rf_measurement *measured, const rf_outcome *found,
                                        rf_outcome *scratch, rf_row *row) {
-    const rf_reference *reference = trial->reference;
+    const rf_reference *reference = measured->reference;
     const double rounding = rounding_bound(engine);
 
     /* One ring always rounds alike, so it repeats itself. Several runs have shown that already. */
-    if (trial->warmups + trial->repeats == 1) {
-        RF_TRY(prefill(engine, trial, trial->method, scratch));
+    if (measured->warmups + measured->repeats == 1) {
+        RF_TRY(prefill(engine, measured, measured->method, scratch));
         judge(row, distance(engine, scratch, found), rounding);
     }
 
     /* Dense attention decides nothing, and uses the same devices, weights and links. */
-    if (!reference->dense.logits) RF_TRY(prefill_densely_on_first_ring(engine, trial));
-    RF_TRY(prefill(engine, trial, &DENSE, scratch));
+    if (!reference->dense.logits) RF_TRY(prefill_densely_on_first_ring(engine, measured));
+    RF_TRY(prefill(engine, measured, &DENSE, scratch));
     judge(row, distance(engine, scratch, &reference->dense), rounding);
 
     /* The method does as much work as on the first ring, and stays about as near to dense attention. */
-    judge_tiles(engine, trial, found, row);
+    judge_tiles(engine, measured, found, row);
     const double loss = distance(engine, &reference->first, &reference->dense);
     judge(row, distance(engine, found, &reference->dense), 2 * loss + rounding);
     return RF_OK;
@@ -138,28 +139,28 @@ static bool decides_by_score(const rf_sparsity *sparsity) {
     return (rf_sparsity_methods(sparsity) & ~(1U << rf_method_number("window"))) != 0;
 }
 
-static rf_status check_against_reference(rf_engine *engine, const rf_trial *trial, const rf_outcome *found,
+static rf_status check_against_reference(rf_engine *engine, const rf_measurement *measured, const rf_outcome *found,
                                          rf_row *row) {
-    const double error = distance(engine, found, &trial->reference->first);
-    bool may_have_tipped = error > rounding_bound(engine) && decides_by_score(&trial->method->sparsity);
+    const double error = distance(engine, found, &measured->reference->first);
+    bool may_have_tipped = error > rounding_bound(engine) && decides_by_score(&measured->method->sparsity);
     RF_TRY(rf_broadcast(&engine->world, 0, &may_have_tipped, sizeof may_have_tipped));
     if (!may_have_tipped) {
         judge(row, error, rounding_bound(engine));
         return RF_OK;
     }
     rf_outcome scratch = {0};
-    const rf_status status = judge_despite_tipping(engine, trial, found, &scratch, row);
+    const rf_status status = judge_despite_tipping(engine, measured, found, &scratch, row);
     free(scratch.logits);
     return status;
 }
 
 /* Takes the outcome's logits. */
 static rf_status become_reference(rf_engine *engine, rf_outcome *found, rf_reference *reference) {
-    *reference = (rf_reference){.first = *found, .seats = engine->seats, .layout = engine->layout};
+    *reference = (rf_reference){.first = *found, .ring_size = engine->ring_size, .layout = engine->layout};
     found->logits = NULL;
     RF_TRY(rf_agree(&engine->world, RF_NEW(reference->ring_order, engine->world.size)));
-    for (int seat = 0; seat < engine->world.size && reference->ring_order; seat++)
-        reference->ring_order[seat] = engine->ring_order[seat];
+    for (int ring_rank = 0; ring_rank < engine->world.size && reference->ring_order; ring_rank++)
+        reference->ring_order[ring_rank] = engine->ring_order[ring_rank];
     return RF_OK;
 }
 
@@ -172,13 +173,13 @@ void rf_reference_free(rf_reference *reference) {
 
 /* ---- The timing ---- */
 
-static rf_status read_timing(rf_engine *engine, const rf_pass *pass, const rf_result *result, rf_trial *trial,
+static rf_status read_timing(rf_engine *engine, const rf_pass *pass, const rf_result *result, rf_measurement *measured,
                              timing *run) {
     *run = (timing){.tiles_scored = (double)result->tiles_scored, .tiles_kept = (double)result->tiles_kept};
-    trial->power = 0;
-    for (int seat = 0; seat < engine->seats; seat++) {
-        const rf_rank_result *rank = &result->ranks[engine->ring_order[seat]];
-        trial->power += rank->speed;
+    measured->power = 0;
+    for (int ring_rank = 0; ring_rank < engine->ring_size; ring_rank++) {
+        const rf_rank_result *rank = &result->ranks[engine->ring_order[ring_rank]];
+        measured->power += rank->speed;
         run->seconds = fmax(run->seconds, rank->seconds);
         run->bytes_sent += (double)rank->bytes_sent;
         run->peak_bytes = fmax(run->peak_bytes, (double)rank->peak_bytes);
@@ -187,25 +188,26 @@ static rf_status read_timing(rf_engine *engine, const rf_pass *pass, const rf_re
     return rf_all_sum(&engine->world, run->spent, RF_ACTIVITIES, MPI_DOUBLE);
 }
 
-static rf_status trace(rf_engine *engine, const rf_trial *trial, const rf_pass *pass, const rf_row *row) {
+static rf_status trace(rf_engine *engine, const rf_measurement *measured, const rf_pass *pass, const rf_row *row) {
     char name[512];
-    snprintf(name, sizeof name, "%s tokens, ranks %s, %s, %s", rf_grouped(trial->prompt.count).text, row->subset,
+    snprintf(name, sizeof name, "%s tokens, ranks %s, %s, %s", rf_grouped(measured->prompt.count).text, row->subset,
              row->attention, row->layout);
-    return rf_trace_add(engine, trial->trace, &pass->prefill.ring.timeline, name);
+    return rf_trace_add(engine, measured->trace, &pass->prefill.ring.timeline, name);
 }
 
-static rf_status run_once(rf_engine *engine, rf_trial *trial, int runs_done, timing *run, rf_outcome *outcome,
+static rf_status run_once(rf_engine *engine, rf_measurement *measured, int runs_done, timing *run, rf_outcome *outcome,
                           const rf_row *row) {
     rf_pass pass;
     rf_result *result = NULL;
-    progress at = {engine, trial, runs_done};
+    progress at = {engine, measured, runs_done};
     engine->device->peak_bytes = engine->device->bytes_held;
-    rf_status status = rf_pass_open(engine, &trial->prompt, &trial->method->sparsity, (rf_outputs){0}, &pass);
+    rf_status status = rf_pass_open(engine, &measured->prompt, &measured->method->sparsity, (rf_outputs){0}, &pass);
     if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){.progress = show_progress, .context = &at});
-    if (status == RF_OK) status = rf_collect_result(engine, &pass, trial->method, &result);
-    if (status == RF_OK) status = read_timing(engine, &pass, result, trial, run);
+    if (status == RF_OK) status = rf_collect_result(engine, &pass, measured->method, &result);
+    if (status == RF_OK) status = read_timing(engine, &pass, result, measured, run);
     if (status == RF_OK) status = keep_outcome(engine, result, outcome);
-    if (status == RF_OK && runs_done == trial->warmups + trial->repeats - 1) status = trace(engine, trial, &pass, row);
+    if (status == RF_OK && runs_done == measured->warmups + measured->repeats - 1)
+        status = trace(engine, measured, &pass, row);
     rf_engine_conclude(engine, status);
     show_progress(&at, engine->model->config.layers); /* a rank 0 that sleeps has seen no layer go by */
     rf_result_free(result);
@@ -220,43 +222,44 @@ static void fill_in(const rf_engine *engine, const timing *run, int64_t tokens, 
     row->tokens_per_second = (double)tokens / run->seconds;
     row->tflops = (dense.linear + attention_done * dense.attention) / run->seconds / 1e12;
     row->kept_share = run->tiles_kept / dense.tiles;
-    row->attention_seconds = (run->spent[RF_SELECTING] + run->spent[RF_ATTENDING]) / engine->seats;
-    row->linear_seconds = (run->spent[RF_PROJECTING] + run->spent[RF_IN_MLP] + run->spent[RF_IN_HEAD]) / engine->seats;
-    row->wait_seconds = run->spent[RF_WAITING] / engine->seats;
+    row->attention_seconds = (run->spent[RF_SELECTING] + run->spent[RF_ATTENDING]) / engine->ring_size;
+    row->linear_seconds =
+        (run->spent[RF_PROJECTING] + run->spent[RF_IN_MLP] + run->spent[RF_IN_HEAD]) / engine->ring_size;
+    row->wait_seconds = run->spent[RF_WAITING] / engine->ring_size;
     row->idle_seconds = fmax(run->seconds - row->attention_seconds - row->linear_seconds - row->wait_seconds, 0);
     row->bytes_sent = run->bytes_sent;
     row->peak_bytes = run->peak_bytes;
 }
 
 /* first, later: for the caller to free. */
-static rf_status run_and_check(rf_engine *engine, rf_trial *trial, timing *runs, rf_outcome *first, rf_outcome *later,
-                               rf_row *row) {
-    rf_reference *reference = trial->reference;
+static rf_status run_and_check(rf_engine *engine, rf_measurement *measured, timing *runs, rf_outcome *first,
+                               rf_outcome *later, rf_row *row) {
+    rf_reference *reference = measured->reference;
     row->check = reference->first.logits ? "pass" : "reference";
-    for (int run = 0; run < trial->warmups + trial->repeats; run++) {
+    for (int run = 0; run < measured->warmups + measured->repeats; run++) {
         rf_outcome *outcome = run == 0 ? first : later;
-        RF_TRY(run_once(engine, trial, run, &runs[rf_max(run - trial->warmups, 0)], outcome, row));
+        RF_TRY(run_once(engine, measured, run, &runs[rf_max(run - measured->warmups, 0)], outcome, row));
         judge(row, distance(engine, outcome, first), rounding_bound(engine));
     }
     if (!reference->first.logits) return become_reference(engine, first, reference);
-    return check_against_reference(engine, trial, first, row);
+    return check_against_reference(engine, measured, first, row);
 }
 
-rf_status rf_measure(rf_engine *engine, rf_trial *trial, rf_row *row) {
+rf_status rf_measure(rf_engine *engine, rf_measurement *measured, rf_row *row) {
     timing runs[RF_MOST_REPEATS] = {0};
     rf_outcome first = {0}, later = {0};
-    const rf_status status = run_and_check(engine, trial, runs, &first, &later, row);
+    const rf_status status = run_and_check(engine, measured, runs, &first, &later, row);
     free(first.logits);
     free(later.logits);
     RF_TRY(status);
 
-    char *text = trial->repeat_seconds;
+    char *text = measured->repeat_seconds;
     double seconds[RF_MOST_REPEATS];
-    for (int i = 0; i < trial->repeats; i++) {
+    for (int i = 0; i < measured->repeats; i++) {
         seconds[i] = runs[i].seconds;
         text += snprintf(text, 16, "%s%.6g", i ? " " : "", seconds[i]);
     }
-    row->repeat_seconds = trial->repeat_seconds;
-    fill_in(engine, &runs[rf_median_index(seconds, trial->repeats)], trial->prompt.count, row);
+    row->repeat_seconds = measured->repeat_seconds;
+    fill_in(engine, &runs[rf_median_index(seconds, measured->repeats)], measured->prompt.count, row);
     return RF_OK;
 }

@@ -19,7 +19,7 @@ typedef struct {
     rf_outcome first;
     rf_outcome dense; /* of the same prompt on the same ring, once a check has needed it */
     int *ring_order;  /* that ring */
-    int seats;
+    int ring_size;
     rf_layout_kind layout;
 } rf_reference;
 
@@ -34,11 +34,11 @@ typedef struct {
     rf_trace *trace;  /* gets the last run */
 
     /* Set by rf_measure. */
-    double power; /* the sum of the seated ranks' speeds */
+    double power; /* the sum of the ring's ranks' speeds */
     char repeat_seconds[RF_MOST_REPEATS * 16];
-} rf_trial;
+} rf_measurement;
 
 /* Collective. Fills in the row's own figures and its check, but not those that need a baseline. */
-rf_status rf_measure(rf_engine *engine, rf_trial *trial, rf_row *row);
+rf_status rf_measure(rf_engine *engine, rf_measurement *measured, rf_row *row);
 
 #endif

@@ -83,10 +83,10 @@ static rf_status read_options(study *s) {
 
 static void list_curve(study *s, study_case next) {
     for (next.subset = s->subsets.at; next.subset < s->subsets.at + s->subsets.count; next.subset++) {
-        const double factor = (double)next.subset->seats / s->subsets.at[0].seats;
+        const double factor = (double)next.subset->ring_size / s->subsets.at[0].ring_size;
         next.tokens = rf_scaled_tokens(&s->engine->model->config, next.scaling, next.length, factor);
         /* On one rank all layouts are the same, and that is the dearest case. */
-        for (int i = 0; i < (next.subset->seats > 1 ? s->layouts.count : 1); i++) {
+        for (int i = 0; i < (next.subset->ring_size > 1 ? s->layouts.count : 1); i++) {
             next.layout = (rf_layout_kind)s->layouts.at[i];
             s->cases[s->case_count++] = next;
         }
@@ -105,8 +105,8 @@ static rf_status list_cases(study *s) {
     return RF_OK;
 }
 
-static void take_seats(study *s, const study_case *c) {
-    rf_seat(s->engine, c->subset);
+static void take_ranks(study *s, const study_case *c) {
+    rf_rank(s->engine, c->subset);
     s->engine->layout = c->layout;
 }
 
@@ -119,7 +119,7 @@ static study_case *first_alike(const study *s, const study_case *c) {
 /* The status of the case's row. Unless it is "ok", rf_last_error() says why. */
 static const char *prospect(study *s, const study_case *c) {
     const int limit = s->engine->model->config.max_tokens;
-    take_seats(s, c);
+    take_ranks(s, c);
     const rf_outputs outputs = {.methods = first_alike(s, c)->methods};
     if (c->tokens <= limit) return rf_pass_fits(s->engine, (int)c->tokens, outputs) == RF_OK ? "ok" : "no-memory";
     rf_set_error("this model's limit is %s tokens.", rf_grouped(limit).text);
@@ -151,7 +151,7 @@ static rf_status get_prompt(study *s) {
     snprintf(count, sizeof count, "%lld", (long long)longest);
     rf_prompts read;
     const rf_status status = rf_engine_read_prompts(engine, &s->options->input, 1, &(rf_truncation){.tokens = count},
-                                                    (rf_prelude){0}, &read);
+                                                    (rf_cached_prefix){0}, &read);
     if (status == RF_OK) s->prompt = read.at[--read.count];
     rf_prompts_free(&read);
     RF_TRY(status);
@@ -234,7 +234,7 @@ static rf_row describe(const study *s, const study_case *c) {
     row.attention = c->attention;
     row.layout = rf_layout_names[c->layout];
     row.subset = c->subset->name.text;
-    row.ranks = c->subset->seats;
+    row.ranks = c->subset->ring_size;
     row.hosts = c->subset->hosts;
     row.devices = c->subset->devices;
     if (s->engine->device->on_host) row.threads = c->subset->threads;
@@ -259,24 +259,24 @@ static rf_status record(const study *s, const rf_row *row) {
 static rf_status measure_and_record(study *s, const study_case *c, const rf_method_setup *method, rf_row row) {
     rf_label task;
     snprintf(task.text, sizeof task.text, "case %d of %d", (int)(c - s->cases) + 1, s->case_count);
-    rf_trial trial = {.prompt = {.ids = s->prompt.ids, .count = c->tokens},
-                      .method = method,
-                      .reference = &first_alike(s, c)->reference,
-                      .warmups = s->options->warmups,
-                      .repeats = s->options->repeats,
-                      .task = task.text,
-                      .trace = &s->trace};
-    RF_TRY(rf_measure(s->engine, &trial, &row));
+    rf_measurement measured = {.prompt = {.ids = s->prompt.ids, .count = c->tokens},
+                               .method = method,
+                               .reference = &first_alike(s, c)->reference,
+                               .warmups = s->options->warmups,
+                               .repeats = s->options->repeats,
+                               .task = task.text,
+                               .trace = &s->trace};
+    RF_TRY(rf_measure(s->engine, &measured, &row));
     s->failed_checks += rf_same(row.check, "fail");
 
     if (!s->baseline || s->baseline->curve != c->curve) {
         s->baseline = c;
         s->baseline_tflops = row.tflops;
-        s->baseline_power = trial.power;
+        s->baseline_power = measured.power;
     }
     row.baseline = s->baseline->subset->name.text;
     row.speedup = row.tflops / s->baseline_tflops;
-    row.ideal_speedup = trial.power / s->baseline_power;
+    row.ideal_speedup = measured.power / s->baseline_power;
     row.efficiency = row.speedup / row.ideal_speedup;
 
     const rf_sparsity_name used = rf_sparsity_describe(&method->sparsity);

@@ -19,7 +19,7 @@ static bool has_word(const char *name, const char *word) {
     return false;
 }
 
-static void list_devices(const candidate *all, const int *ranks, int count, char *text, size_t room) {
+static void list_devices(const candidate *all, const int *ranks, int count, char *text, size_t capacity) {
     text[0] = '\0';
     for (int i = 0; i < count; i++) {
         const char *device = all[ranks[i]].device;
@@ -28,7 +28,7 @@ static void list_devices(const candidate *all, const int *ranks, int count, char
         for (int j = 0; j < count; j++)
             if (strcmp(all[ranks[j]].device, device) == 0) alike++, before += j < i;
         const size_t used = strlen(text);
-        if (before == 0) snprintf(text + used, room - used, "%s%d x %s", used ? " + " : "", alike, device);
+        if (before == 0) snprintf(text + used, capacity - used, "%s%d x %s", used ? " + " : "", alike, device);
     }
 }
 
@@ -65,15 +65,15 @@ static rf_status pick(const rf_engine *engine, candidate *all, rf_subset *subset
     RF_TRY(RF_NEW(subset->order, world->size));
     for (int i = 0, last = world->size; i < world->size; i++) {
         const int rank = engine->ring_order[i];
-        subset->order[all[rank].chosen ? subset->seats++ : --last] = rank;
+        subset->order[all[rank].chosen ? subset->ring_size++ : --last] = rank;
     }
-    for (int seat = 0; seat < subset->seats; seat++) {
+    for (int ring_rank = 0; ring_rank < subset->ring_size; ring_rank++) {
         int first = 0;
-        while (world->members[subset->order[first]].node != world->members[subset->order[seat]].node) first++;
-        subset->hosts += first == seat;
-        subset->threads += all[subset->order[seat]].threads;
+        while (world->members[subset->order[first]].node != world->members[subset->order[ring_rank]].node) first++;
+        subset->hosts += first == ring_rank;
+        subset->threads += all[subset->order[ring_rank]].threads;
     }
-    list_devices(all, subset->order, subset->seats, subset->devices, sizeof subset->devices);
+    list_devices(all, subset->order, subset->ring_size, subset->devices, sizeof subset->devices);
     return RF_OK;
 }
 
@@ -103,13 +103,14 @@ rf_status rf_subsets_open(rf_engine *engine, const char *list, int fewest, rf_su
     return status;
 }
 
-void rf_seat(rf_engine *engine, const rf_subset *subset) {
+void rf_rank(rf_engine *engine, const rf_subset *subset) {
     memcpy(engine->ring_order, subset->order, (size_t)engine->world.size * sizeof(int));
-    engine->seats = subset->seats;
+    engine->ring_size = subset->ring_size;
 }
 
 void rf_subsets_close(rf_engine *engine, rf_subsets *subsets) {
-    if (subsets->whole_ring) rf_seat(engine, &(rf_subset){.seats = engine->world.size, .order = subsets->whole_ring});
+    if (subsets->whole_ring)
+        rf_rank(engine, &(rf_subset){.ring_size = engine->world.size, .order = subsets->whole_ring});
     for (int i = 0; i < subsets->count; i++) free(subsets->at[i].order);
     free(subsets->at);
     free(subsets->whole_ring);

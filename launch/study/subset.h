@@ -7,7 +7,7 @@
 
 typedef struct {
     rf_item name;
-    int seats, hosts, threads;
+    int ring_size, hosts, threads;
     int *order;        /* [ranks]: first those that take part, in the order of the whole ring */
     char devices[512]; /* "2 x NVIDIA H100 + 2 x NVIDIA RTX A6000" */
 } rf_subset;
@@ -19,11 +19,11 @@ typedef struct {
 } rf_subsets;
 
 /* list: subsets apart by commas, or NULL for `fewest` ranks, twice as many and so on, and all. Collective. Close them
- * after a failure too: that also gives every rank its seat back. */
+ * after a failure too: that also gives every rank its place back. */
 rf_status rf_subsets_open(rf_engine *engine, const char *list, int fewest, rf_subsets *subsets);
 void rf_subsets_close(rf_engine *engine, rf_subsets *subsets);
 
 /* From here on the engine's ring is this subset. */
-void rf_seat(rf_engine *engine, const rf_subset *subset);
+void rf_rank(rf_engine *engine, const rf_subset *subset);
 
 #endif

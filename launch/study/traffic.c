@@ -14,7 +14,7 @@ enum { PASSES = 4 };
 typedef struct {
     rf_engine *engine;
     int64_t row_words;
-    bool seated;
+    bool in_ring;
     rf_sequence prompt;
     rf_pack pack;
     rf_layout layout;
@@ -25,24 +25,24 @@ typedef struct {
     double *seconds, *each_rank; /* [repeats], [ranks] */
 } rig;
 
-static rf_status take_seat(rig *r, const rf_traffic *traffic) {
+static rf_status join_ring(rig *r, const rf_traffic *traffic) {
     rf_engine *engine = r->engine;
     const size_t row_bytes = (size_t)traffic->row_bytes;
     RF_TRY(RF_NEW(r->seconds, traffic->repeats));
     RF_TRY(RF_NEW(r->each_rank, engine->world.size));
     r->prompt.tokens = traffic->tokens;
     RF_TRY(rf_pack_make(&r->prompt, 1, (rf_sharing){0}, &r->pack));
-    RF_TRY(rf_layout_make(RF_CONTIGUOUS, &r->pack, engine->seats, NULL, NULL, NULL, &r->layout));
-    for (int block = 0; block < r->pack.blocks; block++) r->layout.owner[block] = block % engine->seats;
+    RF_TRY(rf_layout_make(RF_CONTIGUOUS, &r->pack, engine->ring_size, NULL, NULL, NULL, &r->layout));
+    for (int block = 0; block < r->pack.blocks; block++) r->layout.owner[block] = block % engine->ring_size;
 
-    const int seat = rf_engine_seat(engine);
-    r->seated = seat < engine->seats;
-    if (!r->seated) return RF_OK;
-    RF_TRY(rf_route_make(&r->layout, seat, &r->route));
+    const int ring_rank = rf_engine_ring_rank(engine);
+    r->in_ring = ring_rank < engine->ring_size;
+    if (!r->in_ring) return RF_OK;
+    RF_TRY(rf_route_make(&r->layout, ring_rank, &r->route));
     RF_TRY(RF_NEW(r->block, RF_BLOCK_ROWS * r->row_words));
     RF_TRY(rf_device_alloc(engine->device, RF_DEVICE_MEMORY, (size_t)r->route.own_rows * row_bytes, &r->own));
-    RF_TRY(rf_device_alloc(engine->device, RF_DEVICE_MEMORY, rf_ring_bytes(r->pack.blocks, engine->seats, row_bytes),
-                           &r->panels));
+    RF_TRY(rf_device_alloc(engine->device, RF_DEVICE_MEMORY,
+                           rf_ring_bytes(r->pack.blocks, engine->ring_size, row_bytes), &r->panels));
     return rf_ring_open(engine->transport, engine->ring_order, &r->route, row_bytes, r->panels.data, &r->ring);
 }
 
@@ -92,36 +92,36 @@ static rf_status time_passes(rig *r, double *slowest) {
     rf_world *world = &r->engine->world;
     RF_TRY(rf_barrier(world));
     const double start = rf_now();
-    for (int i = 0; i < PASSES && r->seated; i++) RF_TRY(pass(r, 0, NULL));
-    if (r->seated) RF_TRY(rf_ring_drain(&r->ring));
-    const double mine = r->seated ? (rf_now() - start) / PASSES : 0;
+    for (int i = 0; i < PASSES && r->in_ring; i++) RF_TRY(pass(r, 0, NULL));
+    if (r->in_ring) RF_TRY(rf_ring_drain(&r->ring));
+    const double mine = r->in_ring ? (rf_now() - start) / PASSES : 0;
     RF_TRY(rf_all_gather(world, &mine, r->each_rank, sizeof mine));
     for (int rank = 0; rank < world->size; rank++) *slowest = fmax(*slowest, r->each_rank[rank]);
     return RF_OK;
 }
 
 static rf_status exercise(rig *r, rf_traffic *traffic) {
-    const int seats = r->engine->seats;
-    if (r->seated) RF_TRY(pass(r, 1, &traffic->wrong_words));
+    const int ring_size = r->engine->ring_size;
+    if (r->in_ring) RF_TRY(pass(r, 1, &traffic->wrong_words));
     double sent = (double)r->ring.bytes_sent;
     for (int i = 0; i < traffic->repeats; i++) RF_TRY(time_passes(r, &r->seconds[i]));
-    if (r->seated) RF_TRY(pass(r, 2, &traffic->wrong_words));
+    if (r->in_ring) RF_TRY(pass(r, 2, &traffic->wrong_words));
     RF_TRY(rf_all_sum(&r->engine->world, &traffic->wrong_words, 1, MPI_INT64_T));
     RF_TRY(rf_all_sum(&r->engine->world, &sent, 1, MPI_DOUBLE));
 
     int64_t shares = 0;
     const int size = rf_panel_blocks(r->pack.blocks);
     for (int first = 0; first < r->pack.blocks; first += size)
-        shares += rf_min(rf_min(size, r->pack.blocks - first), seats);
-    traffic->message_bytes = sent / (double)(shares * (seats - 1));
-    traffic->bytes_per_rank = sent / seats;
+        shares += rf_min(rf_min(size, r->pack.blocks - first), ring_size);
+    traffic->message_bytes = sent / (double)(shares * (ring_size - 1));
+    traffic->bytes_per_rank = sent / ring_size;
     traffic->seconds = r->seconds[rf_median_index(r->seconds, traffic->repeats)];
     return RF_OK;
 }
 
 rf_status rf_time_traffic(rf_engine *engine, rf_traffic *traffic) {
     rig r = {.engine = engine, .row_words = traffic->row_bytes / 8};
-    rf_status status = rf_agree(&engine->world, take_seat(&r, traffic));
+    rf_status status = rf_agree(&engine->world, join_ring(&r, traffic));
     if (status == RF_OK) {
         status = exercise(&r, traffic);
         if (status != RF_OK) engine->world.broken = true;

@@ -216,9 +216,10 @@ rf_status rf_calibration_level(const rf_calibration *calibration, const char *pa
 int rf_default_levels(int length, int32_t keep[RF_MAX_LEVELS]) {
     const int64_t tiles = rf_ceil_div(length, RF_TILE_KEYS);
     int levels = 0;
-    for (int power = 2; power <= rf_max(tiles / 2, 64); power *= 2) {
-        keep[levels++] = power;
-        if (power >= rf_max(tiles / 64, 16) && power * 3 / 2 <= rf_max(tiles / 2, 96)) keep[levels++] = power * 3 / 2;
+    for (int capability = 2; capability <= rf_max(tiles / 2, 64); capability *= 2) {
+        keep[levels++] = capability;
+        if (capability >= rf_max(tiles / 64, 16) && capability * 3 / 2 <= rf_max(tiles / 2, 96))
+            keep[levels++] = capability * 3 / 2;
     }
     return levels;
 }

@@ -32,7 +32,7 @@ static size_t scratch_bytes(const rf_config *config, const rf_method_shape *shap
 
 static size_t bytes_of(rf_tensor q, int64_t rows) { return (size_t)(rows * q.cols) * rf_dtype_bytes(q.dtype); }
 
-/* Gives every seat the queries from position `start` on. host: zeroed, with room for them. */
+/* Gives every rank the queries from position `start` on. host: zeroed, with room for them. */
 static rf_status share_queries(const rf_method_view *view, int start, rf_tensor q, char *host) {
     const rf_route *route = view->route;
     RF_TRY(rf_ring_fetch(view->ring, NULL, NULL, 0));

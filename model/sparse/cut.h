@@ -19,7 +19,7 @@ typedef struct {
 } rf_spread;
 
 /* Collective over the ring, which is between passes. `call` is for all of this rank's queries and its own keys. Each
- * block is weighed alone, and all seats sum the weights in the pack's order, so the layout has no say. */
+ * block is weighed alone, and all ranks sum the weights in the pack's order, so the layout has no say. */
 rf_status rf_cut_spread(const rf_method_view *view, const rf_attention *call, int queries, int last, rf_spread *spread);
 
 #endif

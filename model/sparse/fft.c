@@ -3,7 +3,7 @@
  * head, and keeps its best lags and columns. Any other keeps the `top` share of each pooled row. All keep the first
  * blocks and those before the diagonal, an `edge` share of the length each, and at least `local` tokens there.
  *
- * Every seat gets all pooled keys. The queries of each KV head go to one seat, whose host threads look for stripes, so
+ * Every rank gets all pooled keys. The queries of each KV head go to one rank, whose host threads look for stripes, so
  * that only its marks travel on. Whatever grows with the square of the length runs on the device. */
 #include <limits.h>
 #include <math.h>
@@ -113,11 +113,11 @@ typedef struct {
     pooled device, host;
     float *scores; /* on the device, a chunk's */
 
-    int32_t *places; /* [blocks]: 1 + the block's place among its seat's, times the seats, + its seat */
+    int32_t *places; /* [blocks]: 1 + the block's place among its rank's, times the ring's size, + its ring rank */
     float *pairs;
-    int most;      /* blocks on any seat */
-    char *inbox;   /* [seats, CHUNK, group] rows */
-    char *judged;  /* the queries of this seat's KV heads: [those, blocks, group] rows */
+    int most;      /* blocks on any rank */
+    char *inbox;   /* [ring_size, CHUNK, group] rows */
+    char *judged;  /* the queries of this rank's KV heads: [those, blocks, group] rows */
     char *threads; /* a head for each */
 } selection;
 
@@ -153,12 +153,12 @@ static selection carve_device(rf_arena *arena, const rf_config *config, const rf
 }
 
 static size_t carve_host(rf_arena arena, const rf_config *config, const rf_method_shape *shape, selection *s) {
-    const int64_t heads = rf_ceil_div(config->kv_heads, shape->seats) * s->group;
+    const int64_t heads = rf_ceil_div(config->kv_heads, shape->ring_size) * s->group;
     const size_t head_bytes = carve_head(NULL, &(head){.blocks = s->blocks, .dim = config->head_dim});
     s->host = carve_pooled(&arena, config, shape, s->blocks);
     s->places = rf_arena_take(&arena, (size_t)s->blocks * sizeof *s->places);
     s->pairs = rf_arena_take(&arena, (size_t)s->blocks * sizeof *s->pairs);
-    s->inbox = rf_arena_take(&arena, (size_t)shape->seats * CHUNK * (size_t)s->group * s->row_bytes);
+    s->inbox = rf_arena_take(&arena, (size_t)shape->ring_size * CHUNK * (size_t)s->group * s->row_bytes);
     s->judged = rf_arena_take(&arena, (size_t)(heads * s->blocks) * s->row_bytes);
     s->threads = rf_arena_take(&arena, (size_t)rf_min(heads, MOST_THREADS) * head_bytes);
     return arena.used;
@@ -183,7 +183,7 @@ static rf_status share_keys(selection *s) {
     memset(s->host.k.data, 0, (size_t)(s->inbox - (char *)s->host.k.data)); /* the marks, places and pairs too */
     for (int own = 0; own < route->own_blocks; own++) {
         const int block = route->own[own].position / RF_BLOCK_ROWS;
-        s->places[block] = 1 + own * route->seats + route->seat;
+        s->places[block] = 1 + own * route->ring_size + route->ring_rank;
         for (int64_t kv_head = 0; kv_head < s->call->k.heads; kv_head++)
             memcpy(rf_rows(s->host.k, (kv_head * s->blocks + block) * RF_TILES_PER_BLOCK, 0).data,
                    rf_rows(s->host.own_k, (kv_head * route->own_blocks + own) * RF_TILES_PER_BLOCK, 0).data,
@@ -192,7 +192,7 @@ static rf_status share_keys(selection *s) {
     RF_TRY(rf_ring_share(s->view->ring, s->places, (size_t)s->blocks * sizeof *s->places));
     RF_TRY(rf_ring_share(s->view->ring, s->host.k.data, (size_t)s->host.k.rows * s->row_bytes));
     for (int block = 0; block < s->blocks; block++) {
-        s->most = (int)rf_max(s->most, rf_ceil_div(s->places[block], route->seats));
+        s->most = (int)rf_max(s->most, rf_ceil_div(s->places[block], route->ring_size));
         for (int t = 0; t < RF_TILES_PER_BLOCK; t++)
             s->host.bias[block * RF_TILES_PER_BLOCK + t] = s->places[block] ? 0 : -INFINITY;
         for (int lag = 0; s->places[block] && lag < s->blocks - block; lag++)
@@ -201,31 +201,31 @@ static rf_status share_keys(selection *s) {
     return RF_OK;
 }
 
-/* KV head h is judged by seat h % seats. This brings it a chunk of every seat's blocks. */
+/* KV head h is judged by ring rank h % ranks. This brings it a chunk of every rank's blocks. */
 static rf_status gather_queries(const selection *s, int kv_head, int first) {
     const rf_group *group = &s->view->ring->group;
-    const int64_t seats = group->seats, own = s->call->queries.count, count = rf_min(CHUNK, s->most - first);
+    const int64_t ring_size = group->ring_size, own = s->call->queries.count, count = rf_min(CHUNK, s->most - first);
     const size_t bytes = (size_t)s->group * s->row_bytes, each = (size_t)count * bytes;
-    char *mine = s->inbox + (size_t)group->seat * each;
+    char *mine = s->inbox + (size_t)group->ring_rank * each;
     if (first < own)
         memcpy(mine, rf_rows(s->host.q, (kv_head * own + first) * s->group, 0).data,
                (size_t)rf_min(count, own - first) * bytes);
-    RF_TRY(rf_group_gather(group, (int)(kv_head % seats), mine, s->inbox, each));
-    for (int block = 0; block < s->blocks && kv_head % seats == group->seat; block++) {
-        const int64_t place = s->places[block] - 1 - first * seats;
-        if (place >= 0 && place < count * seats)
-            memcpy(s->judged + (size_t)(kv_head / seats * s->blocks + block) * bytes,
-                   s->inbox + (size_t)(place % seats * count + place / seats) * bytes, bytes);
+    RF_TRY(rf_group_gather(group, (int)(kv_head % ring_size), mine, s->inbox, each));
+    for (int block = 0; block < s->blocks && kv_head % ring_size == group->ring_rank; block++) {
+        const int64_t place = s->places[block] - 1 - first * ring_size;
+        if (place >= 0 && place < count * ring_size)
+            memcpy(s->judged + (size_t)(kv_head / ring_size * s->blocks + block) * bytes,
+                   s->inbox + (size_t)(place % ring_size * count + place / ring_size) * bytes, bytes);
     }
     return RF_OK;
 }
 
 static void read_head(const selection *s, int number, const head *h) {
-    const int64_t seats = s->view->ring->group.seats, kv_head = number / s->group;
+    const int64_t ring_size = s->view->ring->group.ring_size, kv_head = number / s->group;
     const rf_dtype dtype = s->host.k.dtype;
     for (int64_t block = 0; block < s->blocks; block++) {
         if (!s->places[block]) continue;
-        const int64_t row = (kv_head / seats * s->blocks + block) * s->group + number % s->group;
+        const int64_t row = (kv_head / ring_size * s->blocks + block) * s->group + number % s->group;
         rf_convert(h->q + block * h->dim, RF_F32, s->judged + (size_t)row * s->row_bytes, dtype, (size_t)h->dim);
         for (int t = 0; t < RF_TILES_PER_BLOCK; t++) {
             const rf_tensor tile = rf_rows(s->host.k, (kv_head * s->blocks + block) * RF_TILES_PER_BLOCK + t, 1);
@@ -235,11 +235,11 @@ static void read_head(const selection *s, int number, const head *h) {
     }
 }
 
-/* Each thread takes every so many of this seat's heads. */
+/* Each thread takes every so many of this rank's heads. */
 static void judge_heads(const selection *s) {
     const rf_group *group = &s->view->ring->group;
     const int window = s->call->window, reach = window ? (int)rf_ceil_div(window - 1, RF_BLOCK_ROWS) : s->blocks;
-    const int heads = (int)rf_ceil_div(s->call->k.heads - group->seat, group->seats) * s->group;
+    const int heads = (int)rf_ceil_div(s->call->k.heads - group->ring_rank, group->ring_size) * s->group;
     const int threads = (int)rf_max(1, rf_min(rf_min(s->view->device->host_threads, MOST_THREADS), heads));
     head h = {.blocks = s->blocks,
               .dim = s->call->head_dim,
@@ -250,7 +250,7 @@ static void judge_heads(const selection *s) {
 #pragma omp parallel for num_threads(threads) firstprivate(h)
     for (int thread = 0; thread < threads; thread++) {
         for (int i = thread; i < heads; i += threads) {
-            const int number = (i / s->group * group->seats + group->seat) * s->group + i % s->group;
+            const int number = (i / s->group * group->ring_size + group->ring_rank) * s->group + i % s->group;
             carve_head(memset(s->threads + (size_t)thread * bytes, 0, bytes), &h);
             read_head(s, number, &h);
             mark_stripes(&h, s->keys, s->host.marks + (int64_t)number * s->blocks);

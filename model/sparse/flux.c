@@ -10,7 +10,7 @@
 enum { SPARSE };
 enum { TOKENS = 100 };
 
-/* Each piece lies in one block, and so on one seat: the first tokens, and the last ones in an even and an odd block. */
+/* Each piece lies in one block, and so on one rank: the first tokens, and the last ones in an even and an odd block. */
 typedef struct {
     double sums[RF_MAX_HEAD_DIM];
     int tokens;
@@ -30,28 +30,28 @@ static void add_unrotated(const rf_config *config, const float *q, int position,
     to->tokens++;
 }
 
-/* Adds the block's tokens in [first, end). room: for TOKENS + 1 rows of queries as floats. */
-static rf_status add_tokens(const rf_method_view *view, rf_block block, int64_t first, int64_t end, float *room,
+/* Adds the block's tokens in [first, end). buffer: for TOKENS + 1 rows of queries as floats. */
+static rf_status add_tokens(const rf_method_view *view, rf_block block, int64_t first, int64_t end, float *buffer,
                             piece *to) {
     first = rf_max(first, block.position);
     const int64_t rows = rf_min(end, block.position + block.rows) - first;
     if (rows <= 0) return RF_OK;
     const rf_tensor q = rf_rows(view->q, block.row + first - block.position, rows);
-    const rf_tensor fetched = rf_matrix(room + q.cols, q.dtype, rows, q.cols);
+    const rf_tensor fetched = rf_matrix(buffer + q.cols, q.dtype, rows, q.cols);
     RF_TRY(rf_ring_fetch(view->ring, fetched.data, q.data, (size_t)(rows * q.cols) * rf_dtype_bytes(q.dtype)));
     for (int64_t row = 0; row < rows; row++) {
-        rf_convert(room, RF_F32, rf_rows(fetched, row, 1).data, q.dtype, (size_t)q.cols);
-        add_unrotated(view->config, room, (int)(first + row), to);
+        rf_convert(buffer, RF_F32, rf_rows(fetched, row, 1).data, q.dtype, (size_t)q.cols);
+        add_unrotated(view->config, buffer, (int)(first + row), to);
     }
     return RF_OK;
 }
 
-static rf_status add_own_tokens(const rf_method_view *view, float *room, piece pieces[3]) {
+static rf_status add_own_tokens(const rf_method_view *view, float *buffer, piece pieces[3]) {
     const rf_route *route = view->route;
     const int end = route->pack->longest;
     for (const rf_block *block = route->queries; block < route->queries + route->query_blocks; block++) {
-        RF_TRY(add_tokens(view, *block, 0, TOKENS, room, &pieces[0]));
-        RF_TRY(add_tokens(view, *block, end - TOKENS, end, room, &pieces[1 + block->position / RF_BLOCK_ROWS % 2]));
+        RF_TRY(add_tokens(view, *block, 0, TOKENS, buffer, &pieces[0]));
+        RF_TRY(add_tokens(view, *block, end - TOKENS, end, buffer, &pieces[1 + block->position / RF_BLOCK_ROWS % 2]));
     }
     return RF_OK;
 }
@@ -59,10 +59,10 @@ static rf_status add_own_tokens(const rf_method_view *view, float *room, piece p
 rf_status rf_flux_features(const rf_method_view *view, float *features) {
     const rf_config *config = view->config;
     piece pieces[3] = {0};
-    float *room = NULL;
-    RF_TRY(RF_NEW(room, (TOKENS + 1) * view->q.cols));
-    const rf_status status = add_own_tokens(view, room, pieces);
-    free(room);
+    float *buffer = NULL;
+    RF_TRY(RF_NEW(buffer, (TOKENS + 1) * view->q.cols));
+    const rf_status status = add_own_tokens(view, buffer, pieces);
+    free(buffer);
     RF_TRY(status);
     RF_TRY(rf_ring_share(view->ring, pieces, sizeof pieces));
     const double scale = 1 / (config->heads * config->rope.gain);

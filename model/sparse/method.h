@@ -9,7 +9,7 @@
 /* What a method's memory may depend on. */
 typedef struct {
     rf_dtype dtype; /* the device's */
-    int seats;
+    int ring_size;
     int longest;    /* sequence, in positions */
     int own_blocks; /* this rank's */
 } rf_method_shape;

@@ -30,7 +30,7 @@ static scratch carve(rf_arena *arena, const rf_config *config, const rf_method_s
     const size_t block_bytes = RF_BLOCK_ROWS * (size_t)config->head_dim * rf_dtype_bytes(shape->dtype);
     scratch s = {.tiles = blocks * RF_TILES_PER_BLOCK, .panel = rf_panel_blocks(blocks)};
     s.passes = (int)rf_ceil_div((int64_t)MOST_RUNS * s.tiles, (int64_t)RF_BLOCK_ROWS * config->head_dim);
-    if (shape->seats == 1) s.passes = (int)rf_max(s.passes, rf_ceil_div(blocks, LONE_CHUNK));
+    if (shape->ring_size == 1) s.passes = (int)rf_max(s.passes, rf_ceil_div(blocks, LONE_CHUNK));
     s.chunk = (int)rf_ceil_div(shape->own_blocks, s.passes);
 
     const size_t rows = (size_t)s.chunk * (size_t)config->heads, kv_heads = (size_t)config->kv_heads;
@@ -114,7 +114,7 @@ static rf_status weigh_all_keys(const estimate *e) {
     const rf_method_view *view = e->view;
     const rf_route *route = view->route;
     rf_heads k = e->call->k;
-    if (route->seats == 1) {
+    if (route->ring_size == 1) {
         const span own = {route->own, view->own, route->own_blocks};
         const int size = rf_panel_blocks(own.count);
         for (int first = 0; first < own.count; first += size) RF_TRY(weigh_keys(e, k, part_of(own, first, size)));
@@ -125,7 +125,7 @@ static rf_status weigh_all_keys(const estimate *e) {
     for (int turn = 0; turn < route->panel_count; turn++) {
         const rf_panel *panel = NULL;
         RF_TRY(rf_ring_next(view->ring, &panel, &k.data));
-        k.rows = panel->starts[route->seats];
+        k.rows = panel->starts[route->ring_size];
         RF_TRY(weigh_keys(e, k, part_of(visits, panel->first, panel->blocks)));
     }
     return RF_OK;

@@ -49,30 +49,31 @@ static inline bool rf_is_tag(rf_view text) {
 #define RF_SHOWN(view) (int)rf_min((int64_t)(view).bytes, 200), (view).at
 
 /* A zeroed list is empty. Its owner frees `at`. */
-#define RF_LIST(type)       \
-    struct {                \
-        type *at;           \
-        size_t count, room; \
+#define RF_LIST(type)           \
+    struct {                    \
+        type *at;               \
+        size_t count, capacity; \
     }
 
 typedef RF_LIST(char) rf_chars;
 typedef RF_LIST(int32_t) rf_ids;
 
 /* Returns the array, moved if need be. *room stays as it was if memory runs out. */
-static inline void *rf_list_grow(void *at, size_t *room, size_t needed, size_t element) {
-    const size_t wanted = needed + *room + 16;
+static inline void *rf_list_grow(void *at, size_t *capacity, size_t needed, size_t element) {
+    const size_t wanted = needed + *capacity + 16;
     void *grown = reallocarray(at, wanted, element);
     if (!grown) return at;
-    *room = wanted;
+    *capacity = wanted;
     return grown;
 }
 
 /* Makes room for `more` elements past the count. Afterwards `at` is never NULL. */
-#define RF_RESERVE(list, more)                                                                                      \
-    (((list)->at && (list)->count + (more) <= (list)->room) ||                                                      \
-             (((list)->at = rf_list_grow((list)->at, &(list)->room, (list)->count + (more), sizeof *(list)->at)) && \
-              (list)->count + (more) <= (list)->room)                                                               \
-         ? RF_OK                                                                                                    \
+#define RF_RESERVE(list, more)                                                                                 \
+    (((list)->at && (list)->count + (more) <= (list)->capacity) ||                                             \
+             (((list)->at =                                                                                    \
+                   rf_list_grow((list)->at, &(list)->capacity, (list)->count + (more), sizeof *(list)->at)) && \
+              (list)->count + (more) <= (list)->capacity)                                                      \
+         ? RF_OK                                                                                               \
          : rf_fail("out of host memory in the tokenizer."))
 
 #define RF_PUSH(list, ...) \

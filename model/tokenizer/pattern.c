@@ -55,8 +55,8 @@ static rf_status check_syntax(rf_view source) {
     return RF_OK;
 }
 
-static void describe(int error, char *words, size_t room) {
-    pcre2_get_error_message(error, (PCRE2_UCHAR *)words, room);
+static void describe(int error, char *words, size_t capacity) {
+    pcre2_get_error_message(error, (PCRE2_UCHAR *)words, capacity);
 }
 
 rf_status rf_pattern_compile(rf_view source, pcre2_code **pattern) {

@@ -9,16 +9,16 @@ static const rf_view space = {" ", 1};
 static const char byte_level_pattern[] =
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+";
 
-static rf_status add_cut(rf_pretokenizer *pretokenizer, rf_cut cut) {
+static rf_status add_split(rf_pretokenizer *pretokenizer, rf_split split) {
     if (pretokenizer->count == RF_MOST_CUTS)
         return rf_refuse("the pre_tokenizer has more steps than ringfill supports.");
-    pretokenizer->cuts[pretokenizer->count++] = cut;
+    pretokenizer->splits[pretokenizer->count++] = split;
     return RF_OK;
 }
 
 static rf_status add_pattern(rf_pretokenizer *pretokenizer, rf_view source) {
-    RF_TRY(add_cut(pretokenizer, (rf_cut){.kind = RF_CUT_AT_MATCHES}));
-    return rf_pattern_compile(source, &pretokenizer->cuts[pretokenizer->count - 1].pattern);
+    RF_TRY(add_split(pretokenizer, (rf_split){.kind = RF_SPLIT_AT_MATCHES}));
+    return rf_pattern_compile(source, &pretokenizer->splits[pretokenizer->count - 1].pattern);
 }
 
 static rf_status read_split(rf_pretokenizer *pretokenizer, const json_t *step) {
@@ -32,20 +32,21 @@ static rf_status read_split(rf_pretokenizer *pretokenizer, const json_t *step) {
 static rf_status read_digits(rf_pretokenizer *pretokenizer, const json_t *step) {
     bool individual = false;
     RF_TRY(rf_read_flag(step, "individual_digits", &individual));
-    return add_cut(pretokenizer, (rf_cut){.kind = individual ? RF_CUT_AT_DIGITS : RF_CUT_AT_NUMBERS});
+    return add_split(pretokenizer, (rf_split){.kind = individual ? RF_SPLIT_AT_DIGITS : RF_SPLIT_AT_NUMBERS});
 }
 
 static rf_status read_byte_level(rf_pretokenizer *pretokenizer, const json_t *step) {
     for (int i = 0; i < pretokenizer->count; i++)
-        if (pretokenizer->cuts[i].kind == RF_CUT_SPELL_BYTES)
+        if (pretokenizer->splits[i].kind == RF_SPLIT_SPELL_BYTES)
             return rf_refuse("the pre_tokenizer has two ByteLevel steps, but ringfill supports only one.");
     bool prefixed = true, use_regex = true;
     RF_TRY(rf_read_flag(step, "add_prefix_space", &prefixed));
     RF_TRY(rf_read_flag(step, "use_regex", &use_regex));
     if (prefixed)
-        RF_TRY(add_cut(pretokenizer, (rf_cut){.kind = RF_CUT_MARK_SPACES, .mark = space, .prefix = RF_PREFIX_ALWAYS}));
+        RF_TRY(add_split(pretokenizer,
+                         (rf_split){.kind = RF_SPLIT_MARK_SPACES, .mark = space, .prefix = RF_PREFIX_ALWAYS}));
     if (use_regex) RF_TRY(add_pattern(pretokenizer, (rf_view){byte_level_pattern, sizeof byte_level_pattern - 1}));
-    return add_cut(pretokenizer, (rf_cut){.kind = RF_CUT_SPELL_BYTES});
+    return add_split(pretokenizer, (rf_split){.kind = RF_SPLIT_SPELL_BYTES});
 }
 
 rf_status rf_read_metaspace(const json_t *step, rf_view *mark, rf_prefix *prefix) {
@@ -68,12 +69,12 @@ rf_status rf_read_metaspace(const json_t *step, rf_view *mark, rf_prefix *prefix
 }
 
 static rf_status read_metaspace(rf_pretokenizer *pretokenizer, const json_t *step) {
-    rf_cut cut = {.kind = RF_CUT_MARK_SPACES};
-    bool split = true;
-    RF_TRY(rf_read_metaspace(step, &cut.mark, &cut.prefix));
-    RF_TRY(rf_read_flag(step, "split", &split));
-    RF_TRY(add_cut(pretokenizer, cut));
-    return split ? add_cut(pretokenizer, (rf_cut){.kind = RF_CUT_AT_MARKS, .mark = cut.mark}) : RF_OK;
+    rf_split split = {.kind = RF_SPLIT_MARK_SPACES};
+    bool at_marks = true;
+    RF_TRY(rf_read_metaspace(step, &split.mark, &split.prefix));
+    RF_TRY(rf_read_flag(step, "split", &at_marks));
+    RF_TRY(add_split(pretokenizer, split));
+    return at_marks ? add_split(pretokenizer, (rf_split){.kind = RF_SPLIT_AT_MARKS, .mark = split.mark}) : RF_OK;
 }
 
 static rf_status read_step(void *pretokenizer, const json_t *step) {
@@ -89,60 +90,60 @@ rf_status rf_pretokenizer_read(rf_pretokenizer *pretokenizer, const json_t *stag
 }
 
 void rf_pretokenizer_free(rf_pretokenizer *pretokenizer) {
-    for (int i = 0; i < pretokenizer->count; i++) pcre2_code_free(pretokenizer->cuts[i].pattern);
+    for (int i = 0; i < pretokenizer->count; i++) pcre2_code_free(pretokenizer->splits[i].pattern);
 }
 
-rf_status rf_cutter_open(rf_cutter *cutter) { return rf_matcher_open(&cutter->matcher); }
+rf_status rf_splitter_open(rf_splitter *splitter) { return rf_matcher_open(&splitter->matcher); }
 
-void rf_cutter_close(rf_cutter *cutter) {
-    rf_matcher_close(&cutter->matcher);
-    for (int i = 0; i < RF_MOST_CUTS; i++) free(cutter->storage[i].at);
+void rf_splitter_close(rf_splitter *splitter) {
+    rf_matcher_close(&splitter->matcher);
+    for (int i = 0; i < RF_MOST_CUTS; i++) free(splitter->storage[i].at);
 }
 
 /* Sends a piece through the cuts from `step` on. Each cut passes its pieces to the next as it finds them. */
-static rf_status cut_from(rf_cutter *cutter, int step, rf_view text, bool first);
+static rf_status cut_from(rf_splitter *splitter, int step, rf_view text, bool first);
 
-static rf_status cut_at_matches(rf_cutter *cutter, int step, rf_view text, bool first) {
-    const pcre2_code *pattern = cutter->pretokenizer->cuts[step].pattern;
+static rf_status split_at_matches(rf_splitter *splitter, int step, rf_view text, bool first) {
+    const pcre2_code *pattern = splitter->pretokenizer->splits[step].pattern;
     rf_view subject = text;
-    RF_TRY(rf_pattern_subject(&subject, &cutter->storage[step]));
+    RF_TRY(rf_pattern_subject(&subject, &splitter->storage[step]));
     for (size_t place = 0, from = 0, to = 0; place < text.bytes; place = to) {
-        RF_TRY(rf_pattern_find(pattern, &cutter->matcher, subject, place, &from, &to));
-        RF_TRY(cut_from(cutter, step + 1, rf_view_part(text, place, from), first && place == 0));
-        RF_TRY(cut_from(cutter, step + 1, rf_view_part(text, from, to), first && from == 0));
+        RF_TRY(rf_pattern_find(pattern, &splitter->matcher, subject, place, &from, &to));
+        RF_TRY(cut_from(splitter, step + 1, rf_view_part(text, place, from), first && place == 0));
+        RF_TRY(cut_from(splitter, step + 1, rf_view_part(text, from, to), first && from == 0));
     }
     return RF_OK;
 }
 
-static rf_status cut_at_digits(rf_cutter *cutter, int step, rf_view text, bool first) {
-    const bool individual = cutter->pretokenizer->cuts[step].kind == RF_CUT_AT_DIGITS;
+static rf_status split_at_digits(rf_splitter *splitter, int step, rf_view text, bool first) {
+    const bool individual = splitter->pretokenizer->splits[step].kind == RF_SPLIT_AT_DIGITS;
     size_t start = 0;
     bool after_digit = false;
     for (size_t place = 0; place < text.bytes; place += rf_char_bytes(text.at[place])) {
         const bool digit = rf_is_number(rf_char_at(text, place));
         if (digit != after_digit || (digit && individual)) {
-            RF_TRY(cut_from(cutter, step + 1, rf_view_part(text, start, place), first && start == 0));
+            RF_TRY(cut_from(splitter, step + 1, rf_view_part(text, start, place), first && start == 0));
             start = place;
         }
         after_digit = digit;
     }
-    return cut_from(cutter, step + 1, rf_view_part(text, start, text.bytes), first && start == 0);
+    return cut_from(splitter, step + 1, rf_view_part(text, start, text.bytes), first && start == 0);
 }
 
-static rf_status cut_at_marks(rf_cutter *cutter, int step, rf_view text, bool first) {
-    const rf_view mark = cutter->pretokenizer->cuts[step].mark;
+static rf_status split_at_marks(rf_splitter *splitter, int step, rf_view text, bool first) {
+    const rf_view mark = splitter->pretokenizer->splits[step].mark;
     for (const char *next; (next = memmem(text.at + 1, text.bytes - 1, mark.at, mark.bytes)); first = false) {
         const size_t length = (size_t)(next - text.at);
-        RF_TRY(cut_from(cutter, step + 1, rf_view_part(text, 0, length), first));
+        RF_TRY(cut_from(splitter, step + 1, rf_view_part(text, 0, length), first));
         text = rf_view_part(text, length, text.bytes);
     }
-    return cut_from(cutter, step + 1, text, first);
+    return cut_from(splitter, step + 1, text, first);
 }
 
-static rf_status mark_spaces(const rf_cut *cut, rf_view text, bool first, bool continues, rf_chars *out) {
-    const bool prefixed = first ? cut->prefix != RF_PREFIX_NEVER && !continues : cut->prefix == RF_PREFIX_ALWAYS;
-    if (prefixed && text.at[0] != ' ' && !rf_view_starts(text, cut->mark)) RF_TRY(rf_chars_append(out, cut->mark));
-    return rf_chars_append_replaced(out, text, space, cut->mark);
+static rf_status mark_spaces(const rf_split *split, rf_view text, bool first, bool continues, rf_chars *out) {
+    const bool prefixed = first ? split->prefix != RF_PREFIX_NEVER && !continues : split->prefix == RF_PREFIX_ALWAYS;
+    if (prefixed && text.at[0] != ' ' && !rf_view_starts(text, split->mark)) RF_TRY(rf_chars_append(out, split->mark));
+    return rf_chars_append_replaced(out, text, space, split->mark);
 }
 
 static rf_status spell_bytes(rf_view text, rf_chars *out) {
@@ -153,21 +154,21 @@ static rf_status spell_bytes(rf_view text, rf_chars *out) {
     return RF_OK;
 }
 
-static rf_status cut_from(rf_cutter *cutter, int step, rf_view text, bool first) {
+static rf_status cut_from(rf_splitter *splitter, int step, rf_view text, bool first) {
     if (text.bytes == 0) return RF_OK;
-    if (step == cutter->pretokenizer->count) return cutter->take(cutter->context, text);
-    const rf_cut *cut = &cutter->pretokenizer->cuts[step];
-    rf_chars *out = &cutter->storage[step];
+    if (step == splitter->pretokenizer->count) return splitter->take(splitter->context, text);
+    const rf_split *split = &splitter->pretokenizer->splits[step];
+    rf_chars *out = &splitter->storage[step];
     out->count = 0;
-    switch (cut->kind) {
-    case RF_CUT_AT_MATCHES: return cut_at_matches(cutter, step, text, first);
-    case RF_CUT_AT_DIGITS:
-    case RF_CUT_AT_NUMBERS: return cut_at_digits(cutter, step, text, first);
-    case RF_CUT_AT_MARKS: return cut_at_marks(cutter, step, text, first);
-    case RF_CUT_MARK_SPACES: RF_TRY(mark_spaces(cut, text, first, cutter->continues, out)); break;
-    case RF_CUT_SPELL_BYTES: RF_TRY(spell_bytes(text, out)); break;
+    switch (split->kind) {
+    case RF_SPLIT_AT_MATCHES: return split_at_matches(splitter, step, text, first);
+    case RF_SPLIT_AT_DIGITS:
+    case RF_SPLIT_AT_NUMBERS: return split_at_digits(splitter, step, text, first);
+    case RF_SPLIT_AT_MARKS: return split_at_marks(splitter, step, text, first);
+    case RF_SPLIT_MARK_SPACES: RF_TRY(mark_spaces(split, text, first, splitter->continues, out)); break;
+    case RF_SPLIT_SPELL_BYTES: RF_TRY(spell_bytes(text, out)); break;
     }
-    return cut_from(cutter, step + 1, rf_chars_view(out), first);
+    return cut_from(splitter, step + 1, rf_chars_view(out), first);
 }
 
-rf_status rf_cut_words(rf_cutter *cutter, rf_view text, bool first) { return cut_from(cutter, 0, text, first); }
+rf_status rf_split_words(rf_splitter *splitter, rf_view text, bool first) { return cut_from(splitter, 0, text, first); }

@@ -12,20 +12,20 @@ typedef enum { RF_PREFIX_NEVER, RF_PREFIX_FIRST, RF_PREFIX_ALWAYS } rf_prefix;
 /* Each step of tokenizer.json comes down to a few of these. */
 typedef struct {
     enum {
-        RF_CUT_AT_MATCHES,  /* each match of `pattern` is a piece, and so is each gap */
-        RF_CUT_AT_DIGITS,   /* the same for each digit */
-        RF_CUT_AT_NUMBERS,  /* the same for each run of digits */
-        RF_CUT_MARK_SPACES, /* spaces become `mark`, and by `prefix` a piece that starts with none gets one */
-        RF_CUT_AT_MARKS,    /* each `mark` starts a piece */
-        RF_CUT_SPELL_BYTES  /* see byte_level.h */
+        RF_SPLIT_AT_MATCHES,  /* each match of `pattern` is a piece, and so is each gap */
+        RF_SPLIT_AT_DIGITS,   /* the same for each digit */
+        RF_SPLIT_AT_NUMBERS,  /* the same for each run of digits */
+        RF_SPLIT_MARK_SPACES, /* spaces become `mark`, and by `prefix` a piece that starts with none gets one */
+        RF_SPLIT_AT_MARKS,    /* each `mark` starts a piece */
+        RF_SPLIT_SPELL_BYTES  /* see byte_level.h */
     } kind;
     pcre2_code *pattern;
     rf_view mark;
     rf_prefix prefix;
-} rf_cut;
+} rf_split;
 
 typedef struct {
-    rf_cut cuts[RF_MOST_CUTS];
+    rf_split splits[RF_MOST_CUTS];
     int count;
 } rf_pretokenizer;
 
@@ -43,13 +43,13 @@ typedef struct {
     bool continues; /* the input follows a part encoded earlier, so its start gets no dummy prefix */
     rf_matcher matcher;
     rf_chars storage[RF_MOST_CUTS];
-} rf_cutter;
+} rf_splitter;
 
 /* Set the first four fields and zero the rest. Close it even after a failure. */
-rf_status rf_cutter_open(rf_cutter *cutter);
-void rf_cutter_close(rf_cutter *cutter);
+rf_status rf_splitter_open(rf_splitter *splitter);
+void rf_splitter_close(rf_splitter *splitter);
 
 /* Hands each word to `take`. `first` says that nothing comes before this text in the input. */
-rf_status rf_cut_words(rf_cutter *cutter, rf_view text, bool first);
+rf_status rf_split_words(rf_splitter *splitter, rf_view text, bool first);
 
 #endif

@@ -8,7 +8,7 @@ typedef struct {
     rf_ids ids, word;
     rf_chars joined, normalized;
     rf_view literal; /* the user's text within `joined`, in a chat */
-    rf_cutter cutter;
+    rf_splitter splitter;
     rf_merge_scratch scratch;
 } encoder;
 
@@ -49,7 +49,7 @@ static rf_status encode_added(encoder *work, rf_added_search search, bool first,
 }
 
 static rf_status encode_words(encoder *work, rf_view text, bool first) {
-    return rf_cut_words(&work->cutter, text, first);
+    return rf_split_words(&work->splitter, text, first);
 }
 
 static rf_status normal_length(encoder *work, rf_view text, bool continues, size_t *bytes) {
@@ -59,7 +59,7 @@ static rf_status normal_length(encoder *work, rf_view text, bool continues, size
 }
 
 static rf_status encode_plain(encoder *work, rf_view text, bool first) {
-    const bool continues = first && work->cutter.continues;
+    const bool continues = first && work->splitter.continues;
     const rf_view literal = rf_view_overlap(text, work->literal);
     size_t before = 0, after = 0; /* the template's bytes round the user's, once normalized */
     if (literal.bytes > 0) {
@@ -71,7 +71,7 @@ static rf_status encode_plain(encoder *work, rf_view text, bool first) {
     rf_added_search search = {.text = text, .normalized = true};
     if (literal.bytes > 0 && before + after < text.bytes)
         search.literal = rf_view_part(text, before, text.bytes - after);
-    work->cutter.take = literal.bytes > 0 ? encode_literal_word : encode_word;
+    work->splitter.take = literal.bytes > 0 ? encode_literal_word : encode_word;
     return encode_added(work, search, first, encode_words);
 }
 
@@ -106,7 +106,7 @@ static void drop_second_start(rf_ids *ids, const rf_ids *start) {
 
 static rf_status encode_all(encoder *work, rf_view text, rf_text_place place) {
     const rf_template *round = &work->tokenizer->round;
-    RF_TRY(rf_cutter_open(&work->cutter));
+    RF_TRY(rf_splitter_open(&work->splitter));
     RF_TRY(RF_RESERVE(&work->ids, text.bytes / 4));
     if (place.chat || place.blank_line) RF_TRY(join(work, place, &text));
     if (place.opens && !place.chat) RF_TRY(push_all(work, &round->lead));
@@ -148,9 +148,9 @@ rf_status rf_tokenizer_encode_part(const rf_tokenizer *tokenizer, const char *na
     *encoding = (rf_encoding){0};
     RF_TRY(check_utf8(name, (rf_view){text, bytes}));
     encoder work = {.tokenizer = tokenizer,
-                    .cutter = {&tokenizer->pretokenizer, encode_word, &work, .continues = !place.opens}};
+                    .splitter = {&tokenizer->pretokenizer, encode_word, &work, .continues = !place.opens}};
     const rf_status status = encode_all(&work, (rf_view){text, bytes}, place);
-    rf_cutter_close(&work.cutter);
+    rf_splitter_close(&work.splitter);
     free(work.word.at);
     free(work.joined.at);
     free(work.normalized.at);

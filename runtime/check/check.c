@@ -52,8 +52,8 @@ static rf_status check_ring(rf_transport *transport, const int *order, rf_link_t
     rf_link *links = NULL;
     rf_status status = rf_agree(world, RF_NEW(links, world->size));
     if (status == RF_OK) status = rf_check_links(transport, order, test, links);
-    for (int seat = 0; seat < world->size && status == RF_OK; seat++)
-        status = rf_judge_link(&links[seat], world->members, transport->ops->name);
+    for (int ring_rank = 0; ring_rank < world->size && status == RF_OK; ring_rank++)
+        status = rf_judge_link(&links[ring_rank], world->members, transport->ops->name);
     free(links);
     return status;
 }

@@ -16,7 +16,7 @@ static const char *const side_names[] = {"end", "start", "middle", NULL};
 
 typedef struct {
     rf_reader *reader;
-    rf_prelude prelude;
+    rf_cached_prefix prefix;
     bool checks; /* against the model */
     bool in_batch;
 
@@ -25,7 +25,7 @@ typedef struct {
     int side;
 
     rf_prompts *prompts;
-    size_t room;
+    size_t capacity;
     json_t *named;                       /* its keys are the ids of the requests that come from no batch file */
     char cut_name[RF_MESSAGE_BYTES / 2]; /* of the last document that was cut */
 
@@ -47,9 +47,9 @@ static rf_status read_truncation(reading *r, const rf_truncation *truncation) {
 static int64_t limit_of(const reading *r, const rf_prompt *prompt) {
     if (r->limit > 0 && (!r->checks || r->limit > r->reader->config->max_tokens)) return r->limit;
     const int most = r->reader->config->max_tokens;
-    const int64_t left = most - r->prelude.tokens;
+    const int64_t left = most - r->prefix.tokens;
     if (r->limit > 0) return rf_min(r->limit, left - rf_max(prompt->generate - 1, 0));
-    return left - prompt->generate - (r->prelude.saves ? rf_min(most / 4, MOST_ROOM_TO_ASK) : 0);
+    return left - prompt->generate - (r->prefix.saves ? rf_min(most / 4, MOST_ROOM_TO_ASK) : 0);
 }
 
 /* Cuts the document, and nothing round it. */
@@ -57,16 +57,16 @@ static rf_status cut(const reading *r, rf_prompt *prompt) {
     const int lead = prompt->lead;
     const int64_t limit = limit_of(r, prompt);
     if (prompt->count <= limit || (limit != r->limit && prompt->document == lead)) return RF_OK;
-    const int64_t fixed = lead + prompt->count - prompt->document, room = limit - fixed;
-    if (room <= 0 && limit != r->limit && r->prelude.tokens > 0)
+    const int64_t fixed = lead + prompt->count - prompt->document, capacity = limit - fixed;
+    if (capacity <= 0 && limit != r->limit && r->prefix.tokens > 0)
         return rf_refuse("the cache's %s tokens leave no room for more of a document in this model's %s.",
-                         rf_grouped(r->prelude.tokens).text, rf_grouped(r->reader->config->max_tokens).text);
-    if (room <= 0)
+                         rf_grouped(r->prefix.tokens).text, rf_grouped(r->reader->config->max_tokens).text);
+    if (capacity <= 0)
         return rf_refuse(
             "--truncate %s leaves no room for a document: the prompt may have %s tokens, and the start "
             "token, template and question take %s.",
             r->truncate, rf_grouped(rf_max(limit, 0)).text, rf_grouped(fixed).text);
-    const int64_t front = lead + (r->side == CUT_END ? room : r->side == CUT_MIDDLE ? room - room / 2 : 0);
+    const int64_t front = lead + (r->side == CUT_END ? capacity : r->side == CUT_MIDDLE ? capacity - capacity / 2 : 0);
     prompt->cut = prompt->count - limit;
     prompt->count = limit;
     prompt->document -= prompt->cut;
@@ -79,7 +79,7 @@ static rf_status cut(const reading *r, rf_prompt *prompt) {
 /* Truncation cuts only a document, so a question with none needs another cure. */
 static rf_status check_length(const reading *r, const char *name, const rf_prompt *prompt) {
     const rf_config *config = r->reader->config;
-    const int cached = r->prelude.tokens;
+    const int cached = r->prefix.tokens;
     const rf_status status = rf_check_length(config, name, cached, prompt->count, prompt->generate);
     if (status == RF_OK || prompt->document > prompt->lead) return status;
 
@@ -94,7 +94,7 @@ static rf_status check_length(const reading *r, const char *name, const rf_promp
 
 static rf_status check(const reading *r, const char *name, const rf_prompt *prompt) {
     const int vocabulary = r->reader->config->vocabulary;
-    if (prompt->count <= (r->prelude.chat ? 0 : prompt->added)) return rf_refuse("%s is empty.", name);
+    if (prompt->count <= (r->prefix.chat ? 0 : prompt->added)) return rf_refuse("%s is empty.", name);
     RF_TRY(check_length(r, name, prompt));
     for (int64_t i = 0; i < prompt->count; i++)
         if (prompt->ids[i] < 0 || prompt->ids[i] >= vocabulary)
@@ -158,7 +158,7 @@ static bool is_blank(rf_view text) {
 static rf_status check_document(const reading *r, const rf_request *request) {
     if (request->text.at ? request->text.bytes == 0 : request->ids && request->id_count == 0)
         return rf_refuse("%s is empty.", request->name);
-    const bool for_questions = r->prelude.tokens == 0 && (request->question.bytes > 0 || r->prelude.saves);
+    const bool for_questions = r->prefix.tokens == 0 && (request->question.bytes > 0 || r->prefix.saves);
     if (for_questions && request->text.at && is_blank(request->text))
         return rf_refuse("%s is empty but for white space.", request->name);
     return RF_OK;
@@ -167,17 +167,17 @@ static rf_status check_document(const reading *r, const rf_request *request) {
 static rf_status add_request(void *context, const char *id, const rf_request *request) {
     reading *r = context;
     rf_prompts *prompts = r->prompts;
-    if (!request->text.at && !request->ids && request->question.bytes == 0 && !r->prelude.chat)
+    if (!request->text.at && !request->ids && request->question.bytes == 0 && !r->prefix.chat)
         return rf_refuse(r->in_batch ? "it has no \"prompt\", \"ids\" or \"question\"."
                                      : "give an input: --prompt, --prompt-file, --ids-file, --batch or --question.");
     if (r->checks) RF_TRY(check_document(r, request));
-    if ((size_t)prompts->count == r->room)
-        prompts->at = rf_list_grow(prompts->at, &r->room, r->room + 1, sizeof *prompts->at);
-    if ((size_t)prompts->count == r->room) return rf_fail("out of host memory for the requests.");
+    if ((size_t)prompts->count == r->capacity)
+        prompts->at = rf_list_grow(prompts->at, &r->capacity, r->capacity + 1, sizeof *prompts->at);
+    if ((size_t)prompts->count == r->capacity) return rf_fail("out of host memory for the requests.");
     rf_prompt *prompt = memset(&prompts->at[prompts->count++], 0, sizeof *prompt);
     snprintf(prompt->id, sizeof prompt->id, "%s", id);
 
-    RF_TRY(rf_compose(r->reader, request, r->prelude, prompt));
+    RF_TRY(rf_compose(r->reader, request, r->prefix, prompt));
     RF_TRY(take_kwargs(r, request->kwargs, prompt));
     warn_of_template(r, request, prompt);
     RF_TRY(cut(r, prompt));
@@ -288,9 +288,9 @@ static rf_status read_all(reading *r, const rf_input *inputs, int count, const r
 }
 
 rf_status rf_read_prompts(rf_reader *reader, const rf_input *inputs, int count, const rf_truncation *truncation,
-                          rf_prelude prelude, rf_prompts *prompts) {
+                          rf_cached_prefix prefix, rf_prompts *prompts) {
     *prompts = (rf_prompts){0};
-    return read_all(&(reading){reader, prelude, .checks = true, .prompts = prompts}, inputs, count, truncation);
+    return read_all(&(reading){reader, prefix, .checks = true, .prompts = prompts}, inputs, count, truncation);
 }
 
 rf_status rf_read_prompt(rf_reader *reader, const rf_input *input, const rf_truncation *truncation, rf_prompt *prompt) {

@@ -20,7 +20,7 @@ typedef struct {
     bool chat;       /* it ends inside the user's turn */
     const void *ids; /* [tokens] of int32_t, not aligned */
     bool saves;
-} rf_prelude;
+} rf_cached_prefix;
 
 enum { RF_ID_BYTES = 256 };
 
@@ -47,7 +47,7 @@ typedef struct {
 /* The requests of some inputs, in order, each checked against the model. Ids differ within each batch file, and among
  * the other inputs. Free them after a failure too. */
 rf_status rf_read_prompts(rf_reader *reader, const rf_input *inputs, int count, const rf_truncation *truncation,
-                          rf_prelude prelude, rf_prompts *prompts);
+                          rf_cached_prefix prefix, rf_prompts *prompts);
 void rf_prompts_free(rf_prompts *prompts);
 
 /* Parses the text of --chat-template-kwargs. *kwargs is NULL if that is, and else the caller releases it. */

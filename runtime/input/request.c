@@ -31,10 +31,10 @@ static bool opens_with(const void *ids, int64_t count, const rf_encoding *openin
 }
 
 /* A cache holds its chat's opening, on which arguments can no longer act. */
-static rf_status check_cached_opening(const rf_reader *reader, const json_t *kwargs, rf_prelude prelude) {
+static rf_status check_cached_opening(const rf_reader *reader, const json_t *kwargs, rf_cached_prefix prefix) {
     rf_encoding wanted = {0}, plain = {0};
     rf_status status = encode_opening(reader, kwargs, &wanted);
-    if (status == RF_OK && !opens_with(prelude.ids, prelude.tokens, &wanted)) {
+    if (status == RF_OK && !opens_with(prefix.ids, prefix.tokens, &wanted)) {
         status = encode_opening(reader, NULL, &plain);
         if (status == RF_OK && !opens_with(plain.ids, plain.count, &wanted))
             status = rf_refuse(
@@ -46,9 +46,9 @@ static rf_status check_cached_opening(const rf_reader *reader, const json_t *kwa
     return status;
 }
 
-static rf_status open_chat(rf_reader *reader, const json_t *kwargs, rf_prelude prelude) {
+static rf_status open_chat(rf_reader *reader, const json_t *kwargs, rf_cached_prefix prefix) {
     RF_TRY(open_tokenizer(reader));
-    if (prelude.tokens > 0 && kwargs) RF_TRY(check_cached_opening(reader, kwargs, prelude));
+    if (prefix.tokens > 0 && kwargs) RF_TRY(check_cached_opening(reader, kwargs, prefix));
     return rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs);
 }
 
@@ -74,22 +74,22 @@ static rf_status append_text(rf_reader *reader, const char *name, rf_view text, 
     return status;
 }
 
-rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_prelude prelude, rf_prompt *prompt) {
-    const bool chat = request->chat || prelude.chat, opens = prelude.tokens == 0, asks = request->question.bytes > 0;
-    if (chat && !opens && !prelude.chat)
+rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_cached_prefix prefix, rf_prompt *prompt) {
+    const bool chat = request->chat || prefix.chat, opens = prefix.tokens == 0, asks = request->question.bytes > 0;
+    if (chat && !opens && !prefix.chat)
         return rf_refuse("--chat cannot follow a cache that was saved without it. Save the cache with --chat.");
     if (opens && request->stray_field)
         return rf_refuse(
             "its \"%s\" gives no document, so the question would be asked about nothing. Put the text in \"prompt\" or "
             "its tokens in \"ids\"; for a question alone, leave the field out.",
             request->stray_field);
-    if (chat) RF_TRY(open_chat(reader, request->kwargs, prelude));
+    if (chat) RF_TRY(open_chat(reader, request->kwargs, prefix));
     prompt->chat = chat;
     prompt->generate = request->generate;
 
     rf_encoding front = {0}, back = {0};
     /* A token may span a document and its chat's closing, and a cache would then lack the document's end. */
-    const bool closes = request->text.at && !asks && !(chat && prelude.saves);
+    const bool closes = request->text.at && !asks && !(chat && prefix.saves);
     const rf_text_place place = {.chat = chat, .opens = opens, .closes = closes};
     if (request->text.at || (request->ids && chat))
         RF_TRY(append_text(reader, request->name, request->text, place, prompt, &front));

@@ -23,7 +23,7 @@ typedef struct {
 
 /* Puts the ids together, with nothing cut. The document lies in [prompt->lead, prompt->document). Free prompt->ids
  * after a failure too. */
-rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_prelude prelude, rf_prompt *prompt);
+rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_cached_prefix prefix, rf_prompt *prompt);
 
 /* Parses a JSON array of ids, or ids apart by white space. Free encoding->ids after a failure too. */
 rf_status rf_parse_ids(const char *name, const char *text, size_t bytes, rf_encoding *encoding);

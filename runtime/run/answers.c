@@ -121,12 +121,13 @@ static rf_status hear_step(void *context) {
     return stream(to->job, to->answers[0].ids, to->answers[0].count, false);
 }
 
-/* Reading the weights sets the pace of a step, so the seat that projects fastest leads. */
+/* Reading the weights sets the pace of a step, so the rank that projects fastest leads. */
 static int choose_leader(const rf_run_job *job, const rf_group *group) {
-    const rf_power *powers = job->engine->powers;
+    const rf_capability *capabilities = job->engine->capabilities;
     int leader = 0;
-    for (int seat = 1; seat < group->seats; seat++)
-        if (powers[group->ranks[seat]].projection > powers[group->ranks[leader]].projection) leader = seat;
+    for (int ring_rank = 1; ring_rank < group->ring_size; ring_rank++)
+        if (capabilities[group->ranks[ring_rank]].projection > capabilities[group->ranks[leader]].projection)
+            leader = ring_rank;
     return leader;
 }
 
@@ -142,8 +143,8 @@ static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replie
     }
     if (!any) return RF_OK;
 
-    RF_TRY(rf_decode(&(rf_decoder){&pass->prefill, &pass->group, choose_leader(job, &pass->group), &job->generation,
-                                   answers, hear_step, to}));
+    RF_TRY(rf_decode(&(rf_decode_job){&pass->prefill, &pass->group, choose_leader(job, &pass->group), &job->generation,
+                                      answers, hear_step, to}));
     for (int s = 0; s < pass->pack.sequence_count; s++) {
         replies[s].generated_count = answers[s].count;
         if (answers[s].count > 0) replies[s].next_token = answers[s].ids[0]; /* a penalty may have changed it */
@@ -158,7 +159,7 @@ rf_status rf_answers_generate(rf_run_job *job, const rf_pass *pass, rf_reply *re
     RF_TRY(RF_NEW(answers, pass->pack.sequence_count));
     const rf_status status = generate(job, pass, replies, &(listener){job, &pass->pack, answers, stepped, context});
     free(answers);
-    if (pass->pack.generated > 0) job->account.generate_seconds += rf_now() - start;
+    if (pass->pack.generated > 0) job->totals.generate_seconds += rf_now() - start;
     return status;
 }
 

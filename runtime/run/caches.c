@@ -185,7 +185,7 @@ static rf_status open_targets(const rf_run_job *job, const rf_pass *pass, rf_sav
         rf_cache_label *label = &saving->labels[saving->count];
         rf_kv_target *target = &saving->targets[saving->count++];
         record(saving, describe(job, request, label, target));
-        if (group->seat == 0 && saving->status == RF_OK) record(saving, create(job, prompt, target));
+        if (group->ring_rank == 0 && saving->status == RF_OK) record(saving, create(job, prompt, target));
         if (saving->status != RF_OK) target->place.offset = 0;
         RF_TRY(rf_group_broadcast(group, 0, &target->place, sizeof target->place));
         if (target->place.offset > 0 && saving->status == RF_OK) record(saving, rf_kv_join(target));
@@ -235,8 +235,8 @@ static rf_status commit(rf_saving *saving, const rf_reply *replies, bool *saved,
         rf_kv_target *target = &saving->targets[s];
         uint64_t sum = target->checksum;
         RF_TRY(rf_group_gather(group, 0, &sum, checksums, sizeof sum));
-        for (int seat = 1; seat < group->seats; seat++) sum += checksums[seat];
-        if (group->seat == 0 && saving->status == RF_OK && is_wanted(saving, &replies[s]))
+        for (int ring_rank = 1; ring_rank < group->ring_size; ring_rank++) sum += checksums[ring_rank];
+        if (group->ring_rank == 0 && saving->status == RF_OK && is_wanted(saving, &replies[s]))
             record(saving, infinite[s] ? refuse_infinity(target) : rf_kv_commit(target, sum));
     }
     *saved = !spoilt && saving->status == RF_OK;
@@ -246,7 +246,7 @@ static rf_status commit(rf_saving *saving, const rf_reply *replies, bool *saved,
 rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved) {
     if (saving->count == 0) return RF_OK;
     uint64_t *checksums = NULL;
-    rf_status status = RF_NEW(checksums, saving->pass->group.seats);
+    rf_status status = RF_NEW(checksums, saving->pass->group.ring_size);
     if (status == RF_OK) status = commit(saving, replies, saved, checksums);
     free(checksums);
     if (status != RF_OK) saving->pass->group.world->broken = true;

@@ -3,7 +3,7 @@
 #define RF_RUNTIME_RUN_JOB_H
 
 #include "base/log.h"
-#include "dist/mail.h"
+#include "dist/messages.h"
 #include "model/decode.h"
 #include "runtime/result.h"
 
@@ -18,12 +18,12 @@ typedef struct {
     rf_method_setups methods; /* the first is the longest request's */
     rf_generation generation;
     rf_grouping grouping;
-    rf_power *powers;
-    rf_agenda agenda;
+    rf_capability *capabilities;
+    rf_batch_plan batch_plan;
 
-    rf_account account;
+    rf_rank_totals totals;
     rf_timeline timeline; /* all tasks' spans, for a trace */
-    rf_mail mail;
+    rf_message_queue messages;
 
     /* On rank 0, where a request is done once its reply has an id. */
     rf_result *result;
@@ -47,13 +47,13 @@ rf_provenance rf_request_provenance(const rf_run_job *job, int request);
 
 /* ---- plan.c ---- */
 
-/* Makes the agenda of the requests that are not done. Every rank comes to the same one, or the same refusal. missing:
- * [requests], scratch. */
+/* Makes the batch plan of the requests that are not done. Every rank comes to the same one, or the same refusal.
+ * missing: [requests], scratch. */
 rf_status rf_run_plan(rf_run_job *job, const bool *done, rf_sequence *missing);
 
 /* ---- tasks.c ---- */
 
-/* Collective. Runs the agenda, and leaves the replies on rank 0. A rank that is told to stop is no failure here. */
+/* Collective. Runs the batch plan, and leaves the replies on rank 0. A rank that is told to stop is no failure here. */
 rf_status rf_run_tasks(rf_run_job *job);
 
 /* ---- answers.c ---- */

@@ -62,9 +62,9 @@ rf_provenance rf_request_provenance(const rf_run_job *job, int request) {
 static rf_status read_inputs(rf_run_job *job) {
     const rf_run_options *o = job->options;
     RF_TRY(rf_cache_open(job));
-    const rf_prelude prelude = {job->cache.tokens, job->cache.chat, job->cache.ids, .saves = o->kv_out != NULL};
+    const rf_cached_prefix prefix = {job->cache.tokens, job->cache.chat, job->cache.ids, .saves = o->kv_out != NULL};
     return rf_engine_read_prompts(job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
-                                  &o->truncation, prelude, &job->prompts);
+                                  &o->truncation, prefix, &job->prompts);
 }
 
 /* On rank 0. */
@@ -160,7 +160,7 @@ static rf_status do_what_is_missing(rf_run_job *job, bool *done, rf_sequence *mi
         rf_engine_note(job->engine, "%s holds %d of the %d requests.", job->options->results_out, count,
                        job->prompts.count);
     RF_TRY(rf_agree(&job->engine->world, rf_run_plan(job, done, missing)));
-    if (job->agenda.task_count > 0) RF_TRY(rf_engine_load(job->engine));
+    if (job->batch_plan.task_count > 0) RF_TRY(rf_engine_load(job->engine));
     RF_TRY(rf_run_tasks(job));
     RF_TRY(share_done(job, done, &count));
     if (count == job->prompts.count) return RF_OK;
@@ -209,13 +209,13 @@ static rf_status run(rf_run_job *job, rf_trace *trace) {
     RF_TRY(rf_agree(world, new_result(job)));
     RF_TRY(work(job));
 
-    job->result->task_count = job->agenda.task_count;
+    job->result->task_count = job->batch_plan.task_count;
     RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? rf_logits_write(job) : RF_OK));
     for (int i = 0; i < job->prompts.count && job->batch && !o->keep_logits; i++) { /* before all ranks get a copy */
         free((void *)job->result->requests[i].logits);
         rf_result_replies(job->result)[i].logits = NULL;
     }
-    RF_TRY(rf_result_finish(engine, 0, job->account, job->methods.at, longest_prompt(job), job->result));
+    RF_TRY(rf_result_finish(engine, 0, job->totals, job->methods.at, longest_prompt(job), job->result));
     RF_TRY(rf_trace_add(engine, trace, &job->timeline, "prefill"));
     return rf_trace_write(engine, trace);
 }
@@ -228,8 +228,8 @@ static void close_job(rf_run_job *job) {
     rf_journal_close(job);
     rf_guard_close(&job->guard);
     rf_timeline_free(&job->timeline);
-    rf_agenda_free(&job->agenda);
-    free(job->powers);
+    rf_batch_plan_free(&job->batch_plan);
+    free(job->capabilities);
     rf_setups_close(job->engine, &job->methods);
     rf_prompts_free(&job->prompts);
     rf_kv_close(&job->cache);

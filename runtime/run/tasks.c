@@ -1,5 +1,5 @@
-/* Each rank runs the tasks that it has a seat in, in the agenda's order. Rings do not wait for each other: a ring's
- * first seat mails a task's replies to rank 0, which reads its mail between layers and tokens.
+/* Each rank runs the tasks that it takes part in, in the batch plan's order. Rings do not wait for each other: a ring's
+ * first rank sends a task's replies to rank 0, which reads its messages between layers and tokens.
  *
  * A rank that has failed, or is to stop, still comes to each of its tasks, to call it off. So nobody waits for it. */
 #include <string.h>
@@ -41,22 +41,22 @@ static void require(worker *w, rf_status status) {
 
 /* Other rings cannot be called back, so if any may be working for results that could not be kept, the job ends here. */
 static void note_journal(worker *w, rf_status status) {
-    if (w->job->engine->world.size > 1 && w->tasks_heard < w->job->agenda.task_count)
+    if (w->job->engine->world.size > 1 && w->tasks_heard < w->job->batch_plan.task_count)
         require(w, status);
     else
         record(w, status);
 }
 
-/* A letter holds a task's replies, unless it was called off, and then its number. */
-static rf_status read_letter(worker *w, const char *letter, size_t bytes) {
+/* A message holds a task's replies, unless it was called off, and then its number. */
+static rf_status take_replies(worker *w, const char *message, size_t bytes) {
     rf_run_job *job = w->job;
     int number = 0;
-    memcpy(&number, letter + bytes - sizeof number, sizeof number);
-    const rf_task *task = &job->agenda.tasks[number];
+    memcpy(&number, message + bytes - sizeof number, sizeof number);
+    const rf_task *task = &job->batch_plan.tasks[number];
     for (int s = 0; s < task->count && bytes > sizeof number; s++) {
-        const int request = job->agenda.sequences[task->first + s].request;
+        const int request = job->batch_plan.sequences[task->first + s].request;
         rf_reply *reply = &rf_result_replies(job->result)[request];
-        RF_TRY(rf_reply_get(&letter, reply));
+        RF_TRY(rf_reply_get(&message, reply));
         if (rf_reply_check(reply, job->engine->device->dtype) != RF_OK) { /* it costs no other request its result */
             remember(w, job->batch
                             ? rf_fail("request %s: %s", rf_shown_id(job->prompts.at[request].id).text, rf_last_error())
@@ -70,31 +70,31 @@ static rf_status read_letter(worker *w, const char *letter, size_t bytes) {
     return RF_OK;
 }
 
-static void read_mail(worker *w, bool wait) {
+static void read_messages(worker *w, bool wait) {
     rf_run_job *job = w->job;
-    while (job->engine->world.rank == 0 && w->tasks_heard < job->agenda.task_count) {
-        char *letter = NULL;
+    while (job->engine->world.rank == 0 && w->tasks_heard < job->batch_plan.task_count) {
+        char *message = NULL;
         size_t bytes = 0;
-        require(w, rf_mail_take(&job->mail, wait, &letter, &bytes));
-        if (!letter) return;
+        require(w, rf_message_take(&job->messages, wait, &message, &bytes));
+        if (!message) return;
         w->tasks_heard++;
-        require(w, read_letter(w, letter, bytes));
-        free(letter);
+        require(w, take_replies(w, message, bytes));
+        free(message);
     }
 }
 
-static rf_status send_letter(rf_run_job *job, const rf_task *task, const rf_reply *replies) {
-    const int number = (int)(task - job->agenda.tasks);
+static rf_status send_replies(rf_run_job *job, const rf_task *task, const rf_reply *replies) {
+    const int number = (int)(task - job->batch_plan.tasks);
     char *text = NULL;
     size_t bytes = 0;
     if (replies) RF_TRY(rf_replies_put(replies, task->count, job->engine->model->config.vocabulary, &text, &bytes));
-    char *letter = realloc(text, bytes + sizeof number);
-    if (!letter) {
+    char *message = realloc(text, bytes + sizeof number);
+    if (!message) {
         free(text);
         return rf_fail("out of host memory for the results.");
     }
-    memcpy(letter + bytes, &number, sizeof number);
-    return rf_mail_send(&job->mail, letter, bytes + sizeof number);
+    memcpy(message + bytes, &number, sizeof number);
+    return rf_message_send(&job->messages, message, bytes + sizeof number);
 }
 
 static rf_status save_layer(void *context, const rf_prefill *prefill, int layer) {
@@ -107,10 +107,10 @@ static void between_layers(void *context, int layers_done) {
     worker *w = context;
     const double part = (double)layers_done / w->job->engine->model->config.layers;
     rf_report_progress(w->job->engine, "prefill", (w->work_done + part * w->work_in_hand) / w->work);
-    read_mail(w, false);
+    read_messages(w, false);
 }
 
-/* Whether all seats are willing. */
+/* Whether all ranks are willing. */
 static bool goes_ahead(worker *w, const rf_group *group) {
     const volatile sig_atomic_t *stop = w->job->options->stop;
     w->halted = w->halted || (stop && *stop);
@@ -119,15 +119,15 @@ static bool goes_ahead(worker *w, const rf_group *group) {
 }
 
 /* Where this rank has got to in its trace. */
-static double busy_seconds(const rf_run_job *job) { return job->account.rank.seconds + job->account.generate_seconds; }
+static double busy_seconds(const rf_run_job *job) { return job->totals.rank.seconds + job->totals.generate_seconds; }
 
-/* For a task's other seats to end their earlier ones. */
+/* For a task's other ranks to end their earlier ones. */
 static void count_wait(worker *w, double seconds) {
     rf_run_job *job = w->job;
     const rf_stretch span = {RF_WAITING, busy_seconds(job), busy_seconds(job) + seconds};
     if (job->options->trace_out) record(w, rf_timeline_add(&job->timeline, span));
-    job->account.rank.seconds += seconds;
-    job->account.rank.wait_seconds += seconds;
+    job->totals.rank.seconds += seconds;
+    job->totals.rank.wait_seconds += seconds;
 }
 
 static void prefill(worker *w, rf_pass *pass) {
@@ -136,15 +136,15 @@ static void prefill(worker *w, rf_pass *pass) {
     const rf_timeline *own = &pass->prefill.ring.timeline;
     if (job->cache.file) pass->prefill.cache = &job->cache;
     rf_pass_forward(job->engine, pass, &(rf_observer){w->saving->count ? save_layer : NULL, between_layers, w, NULL});
-    require(w, rf_account_add(&job->account, pass));
+    require(w, rf_totals_add(&job->totals, pass));
     for (const rf_stretch *span = own->spans; job->options->trace_out && span < own->spans + own->span_count; span++)
         record(w,
                rf_timeline_add(&job->timeline, (rf_stretch){span->activity, offset + span->start, offset + span->end}));
 }
 
-static void between_tokens(void *context) { read_mail(context, false); }
+static void between_tokens(void *context) { read_messages(context, false); }
 
-/* Whether, on all seats, the files that are read in place are still as they were opened. */
+/* Whether, on all ranks, the files that are read in place are still as they were opened. */
 static bool inputs_held(worker *w, const rf_group *group) {
     const rf_run_job *job = w->job;
     rf_status status = rf_engine_weights_unchanged(job->engine);
@@ -156,14 +156,14 @@ static bool inputs_held(worker *w, const rf_group *group) {
     return !changed;
 }
 
-/* Returns, on the first seat, whether the replies are made and their caches saved. */
+/* Returns, on the first rank, whether the replies are made and their caches saved. */
 static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *replies) {
     rf_run_job *job = w->job;
     const rf_run_options *options = job->options;
     const rf_group group = pass->group;
-    record(w, rf_task_schedule(&job->agenda, task, &pass->pack, &pass->schedule));
-    const rf_sparsity *sparsity = &rf_request_method(job, job->agenda.sequences[task->first].request)->sparsity;
-    if (!w->halted) record(w, rf_pass_seat(job->engine, task, sparsity, job->agenda.job.outputs, pass));
+    record(w, rf_task_schedule(&job->batch_plan, task, &pass->pack, &pass->schedule));
+    const rf_sparsity *sparsity = &rf_request_method(job, job->batch_plan.sequences[task->first].request)->sparsity;
+    if (!w->halted) record(w, rf_pass_join(job->engine, task, sparsity, job->batch_plan.job.outputs, pass));
     if (!goes_ahead(w, &group)) return false;
     record(w, rf_saving_open(job, pass, w->saving));
     if (!goes_ahead(w, &group)) return false;
@@ -178,9 +178,10 @@ static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *repli
     return saved;
 }
 
-static void run_task(worker *w, const rf_task *task, int seat) {
+static void run_task(worker *w, const rf_task *task, int ring_rank) {
     rf_run_job *job = w->job;
-    rf_pass pass = {.group = {&job->engine->world, job->engine->ring_order + task->first_seat, task->seats, seat}};
+    rf_pass pass = {
+        .group = {&job->engine->world, job->engine->ring_order + task->first_ring_rank, task->ring_size, ring_rank}};
     rf_saving saving = {0};
     rf_reply replies[RF_MOST_PACKED] = {0};
     w->saving = &saving;
@@ -190,33 +191,34 @@ static void run_task(worker *w, const rf_task *task, int seat) {
     const bool wanted = goes_ahead(w, &pass.group);
     if (job->batch) count_wait(w, rf_now() - arrival);
     const bool served = wanted && serve(w, task, &pass, replies);
-    if (seat == 0) require(w, send_letter(job, task, served ? replies : NULL));
+    if (ring_rank == 0) require(w, send_replies(job, task, served ? replies : NULL));
 
     for (int s = 0; s < task->count; s++) rf_reply_free(&replies[s]);
     rf_saving_close(&saving);
     rf_pass_close(&pass);
     w->saving = NULL;
     w->work_done += w->work_in_hand;
-    read_mail(w, false);
+    read_messages(w, false);
 }
 
-static bool seats(const rf_task *task, int seat) {
-    return seat >= task->first_seat && seat < task->first_seat + task->seats;
+static bool takes_part(const rf_task *task, int ring_rank) {
+    return ring_rank >= task->first_ring_rank && ring_rank < task->first_ring_rank + task->ring_size;
 }
 
 rf_status rf_run_tasks(rf_run_job *job) {
     rf_world *world = &job->engine->world;
-    const rf_task *first = job->agenda.tasks, *end = first + job->agenda.task_count;
-    const int seat = rf_engine_seat(job->engine);
-    job->mail = (rf_mail){.world = world};
+    const rf_task *first = job->batch_plan.tasks, *end = first + job->batch_plan.task_count;
+    const int ring_rank = rf_engine_ring_rank(job->engine);
+    job->messages = (rf_message_queue){.world = world};
     RF_TRY(rf_barrier(world));
 
     worker w = {.job = job};
-    for (const rf_task *task = first; task < end; task++) w.work += seats(task, seat) ? task->end - task->start : 0;
     for (const rf_task *task = first; task < end; task++)
-        if (seats(task, seat)) run_task(&w, task, seat - task->first_seat);
-    read_mail(&w, true);
-    RF_TRY(rf_mail_flush(&job->mail));
+        w.work += takes_part(task, ring_rank) ? task->end - task->start : 0;
+    for (const rf_task *task = first; task < end; task++)
+        if (takes_part(task, ring_rank)) run_task(&w, task, ring_rank - task->first_ring_rank);
+    read_messages(&w, true);
+    RF_TRY(rf_messages_flush(&job->messages));
     rf_report_progress(job->engine, "prefill", 1);
     rf_set_error("%s", w.message);
     return rf_agree(world, w.status);

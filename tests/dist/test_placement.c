@@ -36,9 +36,9 @@ static const char *ring_of(int ranks) {
     static char ring[2 * MOST_RANKS + 1];
     memset(ring, 0, sizeof ring);
     for (int rank = 0; rank < ranks; rank++) {
-        char *seat = ring + (size_t)2 * places[rank].seat;
-        seat[0] = ALL[gpu_of(rank)];
-        seat[1] = places[rank].nvlink ? '=' : '-';
+        char *ring_rank = ring + (size_t)2 * places[rank].ring_rank;
+        ring_rank[0] = ALL[gpu_of(rank)];
+        ring_rank[1] = places[rank].nvlink ? '=' : '-';
     }
     return ring;
 }
@@ -66,10 +66,10 @@ static void ranks_bound_to_sockets_in_turn_sit_by_socket(void **state) {
     for (int rank = 0; rank < 4; rank++) grants[rank] = grant_on(PLAIN, rank % 2 ? "8-15" : "0-7", "");
     place(PLAIN, 4);
     const char *const cores[] = {"0-3", "8-11", "4-7", "12-15"};
-    const int seats[] = {0, 2, 1, 3};
+    const int ring_size[] = {0, 2, 1, 3};
     for (int rank = 0; rank < 4; rank++) {
         assert_true(is(places[rank].cores, cores[rank]));
-        assert_int_equal(places[rank].seat, seats[rank]);
+        assert_int_equal(places[rank].ring_rank, ring_size[rank]);
     }
 }
 
@@ -197,7 +197,7 @@ static void more_ranks_than_gpus_share_evenly(void **state) {
     grant_all(PLAIN, "0-15", "04");
     place(PLAIN, 4);
     assert_string_equal(ring_of(4), "0-0-4-4-");
-    for (int rank = 0; rank < 4; rank++) assert_int_equal(places[rank].shares_gpu, places[rank].seat % 2);
+    for (int rank = 0; rank < 4; rank++) assert_int_equal(places[rank].shares_gpu, places[rank].ring_rank % 2);
 }
 
 static void gpus_that_hwloc_lacks_are_near_every_core(void **state) {
@@ -225,16 +225,16 @@ static void any_grants_give_own_gpus_within_the_binding(void **state) {
             grants[rank] = grant_on(PAIRS, binding, visible);
         }
         assert_ok(rf_place_ranks(topology, grants, ranks, places));
-        unsigned gpus = 0, seats = 0;
+        unsigned gpus = 0, ring_size = 0;
         for (int rank = 0; rank < ranks; rank++) {
             cpu_set_t both;
             CPU_OR(&both, &places[rank].cores, &grants[rank].binding);
             assert_true(CPU_EQUAL(&both, &grants[rank].binding) && CPU_COUNT(&places[rank].cores) > 0);
             gpus |= 1U << gpu_of(rank);
-            seats |= 1U << places[rank].seat;
+            ring_size |= 1U << places[rank].ring_rank;
         }
         assert_int_equal(__builtin_popcount(gpus), ranks);
-        assert_int_equal(seats, (1U << ranks) - 1);
+        assert_int_equal(ring_size, (1U << ranks) - 1);
     }
     hwloc_topology_destroy(topology);
 }
@@ -242,10 +242,11 @@ static void any_grants_give_own_gpus_within_the_binding(void **state) {
 static void the_ring_enters_each_host_once(void **state) {
     (void)state;
     const rf_member members[] = {{"a", 0}, {"b", 1}, {"c", 2}, {"a", 0}, {"b", 1}, {"a", 0}};
-    const rf_place seats[] = {{.seat = 0}, {.seat = 0}, {.seat = 0}, {.seat = 2}, {.seat = 1}, {.seat = 1}};
+    const rf_place ring_size[] = {{.ring_rank = 0}, {.ring_rank = 0}, {.ring_rank = 0},
+                                  {.ring_rank = 2}, {.ring_rank = 1}, {.ring_rank = 1}};
     const int expected[] = {0, 5, 3, 1, 4, 2};
     int order[RF_COUNT(expected)];
-    rf_order_ring(members, seats, RF_COUNT(order), order);
+    rf_order_ring(members, ring_size, RF_COUNT(order), order);
     assert_memory_equal(order, expected, sizeof order);
 }
 

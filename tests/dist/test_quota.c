@@ -2,7 +2,7 @@
 #include <math.h>
 #include <sys/stat.h>
 
-#include "base/allowance.h"
+#include "base/quota.h"
 #include "tests/base/scratch.h"
 
 static void put(const char *path, const char *text) {

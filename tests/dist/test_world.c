@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#include "dist/mail.h"
+#include "dist/messages.h"
 #include "tests/unit.h"
 
 static rf_world world;
@@ -19,7 +19,7 @@ static void while_it_runs(void **unused) {
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &(int){0});
     assert_refused(open_on(MPI_COMM_NULL), "MPI_COMM_NULL");
     assert_ok(open_on(MPI_COMM_WORLD));
-    assert_int_equal(rf_mail_send(&(rf_mail){.world = &world}, NULL, (size_t)INT_MAX + 1), RF_FAILED);
+    assert_int_equal(rf_message_send(&(rf_message_queue){.world = &world}, NULL, (size_t)INT_MAX + 1), RF_FAILED);
     assert_true(world.broken);
     rf_world_close(&world);
 }

@@ -13,7 +13,7 @@ enum { RANKS = 3, COUNT = 100000, BYTES = COUNT * sizeof(float) };
 
 static rf_device *gpu;
 static ncclComm_t comm;
-static int seat;
+static int ring_rank;
 
 static ncclResult_t settled(ncclResult_t result) {
     assert_int_equal(result, ncclInProgress);
@@ -28,10 +28,10 @@ static ncclResult_t connect_on(int ordinal) {
     assert_ok(rf_cuda_open(ordinal, RF_BF16, NULL, &gpu));
     assert_int_equal(ncclGetUniqueId(&id), ncclSuccess);
     MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
-    return settled(ncclCommInitRankConfig(&comm, RANKS, id, seat, &config));
+    return settled(ncclCommInitRankConfig(&comm, RANKS, id, ring_rank, &config));
 }
 
-/* Seat 0 makes its calls while the others wait in a barrier. */
+/* Rank 0 makes its calls while the others wait in a barrier. */
 static void assert_waits_for_its_peers(void) {
     for (int poll = 0; poll < 100; poll++) {
         ncclResult_t state = ncclSuccess;
@@ -41,24 +41,24 @@ static void assert_waits_for_its_peers(void) {
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
-/* Each seat sends its number to the next, on the queue that wrote it. */
+/* Each rank sends its number to the next, on the queue that wrote it. */
 static void pass_round(size_t received_bytes, bool polls) {
     static float got[COUNT];
     rf_buffer out, in;
-    assert_int_equal(connect_on(seat), ncclSuccess);
+    assert_int_equal(connect_on(ring_rank), ncclSuccess);
     assert_ok(rf_device_alloc(gpu, RF_DEVICE_MEMORY, BYTES, &out));
     assert_ok(rf_device_alloc(gpu, RF_DEVICE_MEMORY, BYTES, &in));
-    assert_ok(gpu->ops->fill(gpu, out.data, (float)seat, COUNT));
+    assert_ok(gpu->ops->fill(gpu, out.data, (float)ring_rank, COUNT));
 
-    const int next = (seat + 1) % RANKS, previous = (seat + RANKS - 1) % RANKS;
+    const int next = (ring_rank + 1) % RANKS, previous = (ring_rank + RANKS - 1) % RANKS;
     cudaStream_t stream = gpu->streams[RF_COMPUTE];
-    if (seat > 0) MPI_Barrier(MPI_COMM_WORLD);
+    if (ring_rank > 0) MPI_Barrier(MPI_COMM_WORLD);
     assert_int_equal(ncclGroupStart(), ncclSuccess);
     assert_int_equal(ncclSend(out.data, BYTES, ncclUint8, next, comm, stream), ncclSuccess);
     assert_int_equal(ncclRecv(in.data, received_bytes, ncclUint8, previous, comm, stream), ncclSuccess);
     const ncclResult_t result = ncclGroupEnd();
     assert_int_equal(ncclSend(out.data, BYTES, ncclUint8, next, comm, stream), ncclInvalidArgument);
-    if (seat == 0) assert_waits_for_its_peers();
+    if (ring_rank == 0) assert_waits_for_its_peers();
     if (polls) assert_int_equal(settled(result), ncclSuccess);
 
     assert_ok(gpu->ops->download(gpu, got, in.data, BYTES));
@@ -70,7 +70,7 @@ static void pass_round(size_t received_bytes, bool polls) {
 static void run_scene(void **state) {
     const char *scene = *state;
     if (strcmp(scene, "shared-gpu") == 0) {
-        assert_int_equal(connect_on(seat / 2), ncclInvalidUsage);
+        assert_int_equal(connect_on(ring_rank / 2), ncclInvalidUsage);
         assert_non_null(strstr(ncclGetLastError(comm), "Duplicate GPU"));
         assert_int_equal(ncclCommAbort(comm), ncclSuccess);
     } else {
@@ -83,7 +83,7 @@ int main(int argc, char **argv) {
     int rank = 0;
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    seat = RANKS - 1 - rank;
+    ring_rank = RANKS - 1 - rank;
     const struct CMUnitTest scenes[] = {cmocka_unit_test_prestate(run_scene, argv[1])};
     if (cmocka_run_group_tests(scenes, NULL, NULL) > 0) MPI_Abort(MPI_COMM_WORLD, 1);
     return MPI_Finalize();

@@ -30,7 +30,7 @@ void put_file(const char *path, rf_view content);
 
 /* Changes one value in one line that is JSON, in place. Returns the new size, or 0 if it has changed nothing.
  * `mutate_bytes` is used on strings. */
-typedef size_t byte_mutator(uint8_t *data, size_t size, size_t room);
-size_t mutate_json(uint8_t *data, size_t size, size_t room, uint64_t seed, byte_mutator *mutate_bytes);
+typedef size_t byte_mutator(uint8_t *data, size_t size, size_t capacity);
+size_t mutate_json(uint8_t *data, size_t size, size_t capacity, uint64_t seed, byte_mutator *mutate_bytes);
 
 #endif

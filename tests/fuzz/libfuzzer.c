@@ -2,7 +2,7 @@
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed);
 byte_mutator LLVMFuzzerMutate;
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -13,7 +13,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     return 0;
 }
 
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed) {
-    const size_t changed = seed % 8 ? mutate_json(data, size, room, seed, LLVMFuzzerMutate) : 0;
-    return changed > 0 ? changed : LLVMFuzzerMutate(data, size, room);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
+    const size_t changed = seed % 8 ? mutate_json(data, size, capacity, seed, LLVMFuzzerMutate) : 0;
+    return changed > 0 ? changed : LLVMFuzzerMutate(data, size, capacity);
 }

@@ -103,7 +103,7 @@ static void change(dice *d, json_t *root) {
         json_array_set_new(at.holder, at.index, changed_value(d, root, at.value));
 }
 
-size_t mutate_json(uint8_t *data, size_t size, size_t room, uint64_t seed, byte_mutator *mutate_bytes) {
+size_t mutate_json(uint8_t *data, size_t size, size_t capacity, uint64_t seed, byte_mutator *mutate_bytes) {
     dice d = {seed, 0, mutate_bytes};
     rf_view rest = {(char *)data, size}, line = take_line(&rest);
     for (size_t lines = 2; rest.bytes > 0; lines++) {
@@ -119,7 +119,7 @@ size_t mutate_json(uint8_t *data, size_t size, size_t room, uint64_t seed, byte_
     json_decref(root);
 
     const size_t from = (size_t)(line.at - (char *)data), bytes = rf_view_of(fresh).bytes;
-    const bool fits = fresh && size - line.bytes + bytes <= room;
+    const bool fits = fresh && size - line.bytes + bytes <= capacity;
     if (fits) {
         memmove(data + from + bytes, data + from + line.bytes, size - from - line.bytes);
         memcpy(data + from, fresh, bytes);

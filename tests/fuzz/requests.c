@@ -26,7 +26,7 @@ static rf_status read_requests(rf_input input, const char *truncate) {
     static rf_reader reader = {.folder = "smollm2", .config = &config};
     rf_prompts prompts;
     const rf_truncation truncation = {.tokens = truncate};
-    const rf_status status = rf_read_prompts(&reader, &input, 1, &truncation, (rf_prelude){0}, &prompts);
+    const rf_status status = rf_read_prompts(&reader, &input, 1, &truncation, (rf_cached_prefix){0}, &prompts);
     for (int i = 0; status == RF_OK && i < prompts.count; i++) {
         const rf_prompt *prompt = &prompts.at[i];
         MUST(prompt->id[0] && prompt->count >= 1 && prompt->document >= 0 && prompt->document <= prompt->count);

@@ -4,7 +4,7 @@
 
 #include "tests/kernels/fixture.h"
 
-/* A table from {sequence, position, rows, row, heirs} entries. */
+/* A table from {sequence, position, rows, row, children} entries. */
 #define BLOCKS(...) ((rf_block_table){(rf_block[]){__VA_ARGS__}, (int)RF_COUNT(((rf_block[]){__VA_ARGS__}))})
 
 /* The positions from `first` up to `end` of sequence 0, in rows from 0. */

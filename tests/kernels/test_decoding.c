@@ -93,7 +93,7 @@ static void decoding_reads_no_row_that_is_yet_to_be_written(void **unused) {
     }
 }
 
-/* The reference knows of heirs too, so here it is given a copy of the prefix's entry for each sequence instead. */
+/* The reference knows of children too, so here it is given a copy of the prefix's entry for each sequence instead. */
 static void attention_to_a_shared_prefix(void **unused) {
     (void)unused;
     const rf_block_table queries = BLOCKS({0, 128, 40, 0, 0}, {1, 128, 128, 40, 0}, {2, 0, 128, 168, 0});

@@ -7,7 +7,7 @@
 #include "base/sizes.h"
 #include "scheduler/batch_time.h"
 
-enum { MOST_ITEMS = 100000, MOST_SEATS = 1024, SEEDS = 5, LONGEST = 128 << 10 };
+enum { MOST_ITEMS = 100000, MOST_RANKS = 1024, SEEDS = 5, LONGEST = 128 << 10 };
 
 /* Llama-3.1-8B in bf16: hidden 4,096, MLP 14,336, 32 query heads and 8 KV heads of 128. */
 static const rf_job_cost LLAMA = {.work = {2.0 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 4 * 4096, 0},
@@ -24,39 +24,39 @@ typedef struct {
 /* Lengths are log-normal about a median of 2K: one in seven is over 10K, and one in thirty over 32K. */
 static rf_batch make_batch(setting s, int seed, rf_grouping grouping) {
     static rf_batch_item items[MOST_ITEMS];
-    static rf_power powers[MOST_SEATS];
-    static int most[MOST_SEATS];
+    static rf_capability capabilities[MOST_RANKS];
+    static int most[MOST_RANKS];
     for (int i = 0; i < s.requests; i++) {
         const double tokens = ceil(fmin(2048 * exp(1.5 * rf_random_normal((uint64_t)seed, (uint64_t)i)), LONGEST));
         items[i] = (rf_batch_item){1, (int)ceil(tokens / RF_BLOCK_ROWS), tokens, tokens * (tokens + 1) / 2};
     }
-    for (int seat = 0; seat < s.h100s + s.a6000s; seat++) {
-        powers[seat] = seat < s.h100s ? (rf_power){600e12, 700e12, 0} : (rf_power){110e12, 125e12, 0};
-        most[seat] = 2 * LONGEST / RF_BLOCK_ROWS; /* either card holds as much */
+    for (int rank = 0; rank < s.h100s + s.a6000s; rank++) {
+        capabilities[rank] = rank < s.h100s ? (rf_capability){600e12, 700e12, 0} : (rf_capability){110e12, 125e12, 0};
+        most[rank] = 2 * LONGEST / RF_BLOCK_ROWS; /* either card holds as much */
     }
     return (rf_batch){.items = items,
                       .item_count = s.requests,
-                      .seats = s.h100s + s.a6000s,
-                      .powers = powers,
+                      .ring_size = s.h100s + s.a6000s,
+                      .capabilities = capabilities,
                       .most_blocks = most,
                       .most_alone = most,
                       .cost = LLAMA,
                       .link = {s.link * 1e9, 20e-6},
                       .most_requests = 1024,
-                      .blocks_per_seat = 128,
+                      .blocks_per_rank = 128,
                       .grouping = grouping};
 }
 
 static double predict(const rf_batch *batch) {
-    rf_batch_plan plan;
-    if (rf_plan_batch(batch, &plan) != RF_OK) fprintf(stderr, "%s\n", rf_last_error()), exit(1);
+    rf_assignment plan;
+    if (rf_assign_batch(batch, &plan) != RF_OK) fprintf(stderr, "%s\n", rf_last_error()), exit(1);
     const double seconds = plan.seconds;
-    rf_batch_plan_free(&plan);
+    rf_assignment_free(&plan);
     return seconds;
 }
 
 static double ideal_seconds(const rf_batch *batch) {
-    const rf_batch_ring all = rf_batch_ring_at(batch, 0, batch->seats);
+    const rf_batch_ring all = rf_batch_ring_at(batch, 0, batch->ring_size);
     double seconds = 0;
     for (int item = 0; item < batch->item_count; item++) {
         const rf_batch_load load = rf_batch_load_of(batch, item);
@@ -69,7 +69,7 @@ static int longest_first(const void *a, const void *b) {
     return (int)(((const rf_batch_item *)b)->tokens - ((const rf_batch_item *)a)->tokens);
 }
 
-/* Fixed rings of `width` seats. Each request, longest first, goes to the ring that would finish it soonest. */
+/* Fixed rings of `width` ranks. Each request, longest first, goes to the ring that would finish it soonest. */
 static double fixed_rings_seconds(const rf_batch *batch, int width) {
     static rf_batch_item sorted[MOST_ITEMS], own[MOST_ITEMS];
     static int owner[MOST_ITEMS];
@@ -77,20 +77,20 @@ static double fixed_rings_seconds(const rf_batch *batch, int width) {
     for (int i = 0; i < batch->item_count; i++) sorted[i] = batch->items[i];
     qsort(sorted, (size_t)batch->item_count, sizeof *sorted, longest_first);
     part.items = sorted;
-    double busy[MOST_SEATS] = {0}, seconds = 0;
+    double busy[MOST_RANKS] = {0}, seconds = 0;
     for (int i = 0; i < batch->item_count; i++) {
         const rf_batch_load load = rf_batch_load_of(&part, i);
         double soonest = INFINITY;
-        for (int first = 0; first < batch->seats; first += width) {
+        for (int first = 0; first < batch->ring_size; first += width) {
             const rf_batch_ring ring = rf_batch_ring_at(batch, first, width);
             const double end = busy[first] + rf_batch_seconds(batch, &load, &ring);
             if (end < soonest) soonest = end, owner[i] = first;
         }
         busy[owner[i]] = soonest;
     }
-    part.items = own, part.seats = width, part.grouping = RF_ONE_RING;
-    for (int first = 0; first < batch->seats; first += width) {
-        part.powers = batch->powers + first, part.item_count = 0;
+    part.items = own, part.ring_size = width, part.grouping = RF_ONE_RING;
+    for (int first = 0; first < batch->ring_size; first += width) {
+        part.capabilities = batch->capabilities + first, part.item_count = 0;
         for (int i = 0; i < batch->item_count; i++)
             if (owner[i] == first) own[part.item_count++] = sorted[i];
         seconds = fmax(seconds, predict(&part));
@@ -123,7 +123,8 @@ static void compare(setting s) {
         for (; batch.grouping <= RF_PER_RANK; batch.grouping++) seconds[batch.grouping] = predict(&batch);
         const double flexible = seconds[RF_FLEXIBLE], ring = seconds[RF_ONE_RING], rank = seconds[RF_PER_RANK];
         double fixed = fmin(ring, rank);
-        for (int width = 2; width < batch.seats; width *= 2) fixed = fmin(fixed, fixed_rings_seconds(&batch, width));
+        for (int width = 2; width < batch.ring_size; width *= 2)
+            fixed = fmin(fixed, fixed_rings_seconds(&batch, width));
         const double row[] = {flexible, flexible / ideal_seconds(&batch), ring / flexible, rank / flexible,
                               fixed / flexible};
         for (size_t i = 0; i < RF_COUNT(row); i++) logs[i] += log(row[i]) / SEEDS;

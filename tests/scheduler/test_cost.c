@@ -13,15 +13,15 @@ static const rf_job_cost COST = {.work = {.per_token = 4e8, .per_pair = 16384},
                                  .head_per_token = 1e9,
                                  .row_bytes = 4096};
 
-static double predict(int seats, double bytes_per_second) {
-    const rf_power powers[] = {{1e12, 2e12, 0}, {1e12, 2e12, 0}};
+static double predict(int ring_size, double bytes_per_second) {
+    const rf_capability capabilities[] = {{1e12, 2e12, 0}, {1e12, 2e12, 0}};
     rf_layout layout;
-    rf_seat_time times[2] = {{0, 0}, {0, 0}};
+    rf_rank_time times[2] = {{0, 0}, {0, 0}};
     const rf_sequence prompt = {.tokens = TOKENS};
     rf_pack pack;
     assert_ok(rf_pack_make(&prompt, 1, (rf_sharing){0}, &pack));
-    assert_ok(rf_layout_make(RF_DEALT, &pack, seats, &COST.work, powers, (int[]){INT_MAX, INT_MAX}, &layout));
-    assert_ok(rf_predict(&layout, &COST, powers, (rf_link_rate){bytes_per_second, 0}, times));
+    assert_ok(rf_layout_make(RF_DEALT, &pack, ring_size, &COST.work, capabilities, (int[]){INT_MAX, INT_MAX}, &layout));
+    assert_ok(rf_predict(&layout, &COST, capabilities, (rf_link_rate){bytes_per_second, 0}, times));
     rf_layout_free(&layout);
     rf_pack_free(&pack);
     return fmax(times[0].end, times[1].end);

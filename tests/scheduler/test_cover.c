@@ -1,10 +1,10 @@
-/* Seeded packs with caches and shared starts: each token is one seat's query, and reaches each seat once. */
+/* Seeded packs with caches and shared starts: each token is one rank's query, and reaches each rank once. */
 #include "base/random.h"
 #include "base/sizes.h"
 #include "scheduler/route.h"
 #include "tests/unit.h"
 
-enum { MOST_SEQUENCES = 6, MOST_SEATS = 9, MOST_TOKENS = 1500, MOST_CACHED = 600 };
+enum { MOST_SEQUENCES = 6, MOST_RANKS = 9, MOST_TOKENS = 1500, MOST_CACHED = 600 };
 
 /* How many blocks hold each position of each sequence. */
 typedef struct {
@@ -33,7 +33,7 @@ static void count_blocks(const rf_pack *pack, const rf_block *blocks, int count,
     for (const rf_block *block = blocks; block < blocks + count; block++) {
         const int end = block->position + block->rows;
         assert_true(block->rows >= 1 && block->position / RF_BLOCK_ROWS == (end - 1) / RF_BLOCK_ROWS);
-        assert_true(block->sequence + block->heirs < pack->sequence_count);
+        assert_true(block->sequence + block->children < pack->sequence_count);
         for (int s = block->sequence; rf_block_serves(*block, s); s++) {
             assert_true(end <= pack->cached + pack->sequences[s].tokens);
             assert_memory_equal(pack->sequences[s].ids, pack->sequences[block->sequence].ids,
@@ -51,10 +51,10 @@ static void assert_once_from(const rf_pack *pack, int first, const tally *seen) 
 
 static void check_layout(const rf_layout *layout) {
     tally held = {0}, asked = {0};
-    for (int seat = 0; seat < layout->seats; seat++) {
+    for (int rank = 0; rank < layout->ring_size; rank++) {
         rf_route route;
         tally visited = {0};
-        assert_ok(rf_route_make(layout, seat, &route));
+        assert_ok(rf_route_make(layout, rank, &route));
         count_blocks(layout->pack, route.own, route.own_blocks, &held);
         count_blocks(layout->pack, route.queries, route.query_blocks, &asked);
         for (const rf_panel *panel = route.panels; panel < route.panels + route.panel_count; panel++)
@@ -70,21 +70,22 @@ static void layouts_cover_each_token_once(void **state) {
     (void)state;
     static const rf_work work = {.per_token = 436e6, .per_pair = 16384};
     for (int trial = 0; trial < 600; trial++) {
-        const int count = 1 + draw(MOST_SEQUENCES), seats = 1 + draw(MOST_SEATS);
+        const int count = 1 + draw(MOST_SEQUENCES), ring_size = 1 + draw(MOST_RANKS);
         rf_sequence sequences[MOST_SEQUENCES];
-        rf_power powers[MOST_SEATS];
-        int room[MOST_SEATS];
+        rf_capability capabilities[MOST_RANKS];
+        int capacity[MOST_RANKS];
         make_sequences(sequences, count);
-        for (int seat = 0; seat < seats; seat++) {
-            powers[seat] = (rf_power){.attention = 1e12 * (1 + draw(600))};
-            powers[seat].projection = 1e12 * (1 + draw(600));
-            room[seat] = draw(20);
+        for (int rank = 0; rank < ring_size; rank++) {
+            capabilities[rank] = (rf_capability){.attention = 1e12 * (1 + draw(600))};
+            capabilities[rank].projection = 1e12 * (1 + draw(600));
+            capacity[rank] = draw(20);
         }
         rf_pack pack;
         rf_layout layout;
         const rf_sharing sharing = {.cached = draw(2) ? draw(MOST_CACHED) : 0, .scored = trial % 2};
         assert_ok(rf_pack_make(sequences, count, sharing, &pack));
-        assert_ok(rf_layout_make((rf_layout_kind)(trial % 3), &pack, seats, &work, powers, room, &layout));
+        assert_ok(
+            rf_layout_make((rf_layout_kind)(trial % 3), &pack, ring_size, &work, capabilities, capacity, &layout));
         check_layout(&layout);
         rf_layout_free(&layout);
         rf_pack_free(&pack);

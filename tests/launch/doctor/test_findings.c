@@ -12,7 +12,9 @@ static rf_link links[RANKS];
 static rf_examination job;
 static rf_findings findings;
 
-static void set_speed(int seat, double gigabytes) { links[seat].seconds = (double)links[seat].bytes / gigabytes / 1e9; }
+static void set_speed(int ring_rank, double gigabytes) {
+    links[ring_rank].seconds = (double)links[ring_rank].bytes / gigabytes / 1e9;
+}
 
 static void heal(void) {
     for (int rank = 0; rank < RANKS; rank++) {

@@ -1,4 +1,4 @@
-#include "base/allowance.h"
+#include "base/quota.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -53,10 +53,10 @@ static rf_limit tightest(const char *root, double (*limit)(const char *group)) {
     return least;
 }
 
-double rf_memory_allowance(void) {
+double rf_memory_available(void) {
     return fmin(1024 * number_after("/proc", "meminfo", "MemAvailable:"), tightest("", memory_limit).amount);
 }
 
 rf_limit rf_cpu_quota(const char *root) { return tightest(root, cpu_limit); }
 
-double rf_cpu_allowance(void) { return rf_cpu_quota("").amount; }
+double rf_cpus_available(void) { return rf_cpu_quota("").amount; }

@@ -1,6 +1,6 @@
 /* What the three evaluations share: dense attention and the methods beside it, each run on the same prompts. */
-#ifndef RF_CALIB_EVAL_CONTEST_H
-#define RF_CALIB_EVAL_CONTEST_H
+#ifndef RF_CALIB_EVAL_COMPARISON_H
+#define RF_CALIB_EVAL_COMPARISON_H
 
 #include "calib/eval/eval.h"
 #include "model/tokenizer/lists.h"
@@ -12,7 +12,7 @@
 typedef struct {
     rf_sparsity_name used;
     rf_label calibration; /* its hash, or empty */
-    int calibration_file; /* its place among the contest's */
+    int calibration_file; /* its place among the comparison's */
     bool prunes;
 
     bool done;
@@ -20,7 +20,7 @@ typedef struct {
     double score; /* from 0 to 1, or NaN */
     double tiles_scored, tiles_kept;
     double seconds, select_seconds; /* NaN if they were taken on other hardware */
-    double linear_seconds;          /* a seat's mean, in projections, MLP and head; NaN if unknown */
+    double linear_seconds;          /* a rank's mean, in projections, MLP and head; NaN if unknown */
 } rf_attempt;
 
 typedef struct {
@@ -39,11 +39,11 @@ typedef struct {
     rf_guard guard;
     char *template_kwargs; /* as they are used, or NULL */
     rf_label generation;   /* a hash of the model's rules for answers; empty where none are generated */
-    json_t *calibrations[RF_MOST_CONTENDERS]; /* the keys are the hashes of a method's; set them for one that resumes */
+    json_t *calibrations[RF_MOST_COMPARED]; /* the keys are the hashes of a method's; set them for one that resumes */
 
     int methods; /* the first is dense */
-    rf_sparsity_name specs[RF_MOST_CONTENDERS];
-    bool calibrated[RF_MOST_CONTENDERS];
+    rf_sparsity_name specs[RF_MOST_COMPARED];
+    bool calibrated[RF_MOST_COMPARED];
     RF_LIST(rf_path) calibration_files; /* chosen once, so that a new one in the cache changes nothing */
     int map_layer, map_head;
 
@@ -53,35 +53,35 @@ typedef struct {
     double tokens_to_run, tokens_run;
 
     rf_eval_result *result;
-} rf_contest;
+} rf_comparison;
 
-static inline rf_attempt *rf_attempt_of(const rf_contest *c, int prompt, int method) {
+static inline rf_attempt *rf_attempt_of(const rf_comparison *c, int prompt, int method) {
     return &c->attempts[(size_t)prompt * (size_t)c->methods + (size_t)method];
 }
 
 /* The methods take their turns forwards on one prompt and backwards on the next, so that drift hits all alike. */
-static inline int rf_method_at_turn(const rf_contest *c, int prompt, int turn) {
+static inline int rf_method_at_turn(const rf_comparison *c, int prompt, int turn) {
     return prompt % 2 == 0 ? turn : c->methods - 1 - turn;
 }
 
-static inline const char *rf_calibration_for(const rf_contest *c, int prompt, int method) {
+static inline const char *rf_calibration_for(const rf_comparison *c, int prompt, int method) {
     return c->calibrated[method] ? c->calibration_files.at[rf_attempt_of(c, prompt, method)->calibration_file].text
                                  : NULL;
 }
 
-/* These are collective, and come in this order. Close a contest after a failure too. */
+/* These are collective, and come in this order. Close a comparison after a failure too. */
 
 /* Checks the options and the outputs' paths. */
-rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_eval_result *result,
-                          rf_contest *c);
+rf_status rf_comparison_open(rf_engine *engine, const rf_eval_options *options, const char *test,
+                             rf_eval_result *result, rf_comparison *c);
 
-/* Rank 0 has set `prompts` and `info`, which the contest frees. Refuses a method or a calibration that any of those
+/* Rank 0 has set `prompts` and `info`, which the comparison frees. Refuses a method or a calibration that any of those
  * lengths would, and a prompt that does not fit in memory. */
-rf_status rf_contest_check(rf_contest *c, rf_outputs outputs);
+rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs);
 
 /* Tells all ranks which attempts rank 0 has recalled. Unless that is all of them, it runs each method once on a short
  * prompt. From here on the engine is silent. */
-rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs);
+rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs);
 
 /* One prefill of ids that all ranks hold. The method is set up as for the prompt `like`. `after` is called on the ranks
  * that took part, while the pass is open. All pointers but the prompt may be NULL. */
@@ -91,31 +91,31 @@ typedef struct {
     rf_outputs outputs;
     rf_observer observer;
     rf_status (*after)(void *context, const rf_prefill *prefill);
-} rf_heat;
+} rf_trial;
 
-rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **result);
+rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result);
 
 /* For --map, which it ignores if that was not given. The prompt is the longest, and rank 0's. */
-rf_status rf_contest_map(rf_contest *c, const rf_prompt *prompt);
+rf_status rf_comparison_map(rf_comparison *c, const rf_prompt *prompt);
 
 /* Adds the rows to --csv, and frees all but the result. Returns the outcome of the whole. */
-rf_status rf_contest_close(rf_contest *c, rf_status status);
+rf_status rf_comparison_close(rf_comparison *c, rf_status status);
 
 /* The rest is for rank 0 alone. */
 
 /* Takes an attempt's times and tiles from its result, and reports the progress. ids: the prompt's. */
-rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t *ids, const rf_result *result);
+rf_status rf_comparison_record(rf_comparison *c, int prompt, int method, const int32_t *ids, const rf_result *result);
 
 typedef struct {
     const char *task, *metric;
     double length, depth; /* or NaN */
-} rf_part;
+} rf_eval_group;
 
 /* Adds a row for each method, over the prompts whose weights are above zero. The weights are those of the scores.
  * weights: [prompts]. */
-rf_status rf_contest_add_rows(rf_contest *c, rf_part part, const double *weights);
+rf_status rf_comparison_add_rows(rf_comparison *c, rf_eval_group part, const double *weights);
 
 /* Adds the rows to --csv, if that was given. */
-rf_status rf_contest_save_rows(const rf_contest *c);
+rf_status rf_comparison_save_rows(const rf_comparison *c);
 
 #endif

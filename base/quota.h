@@ -1,14 +1,14 @@
 /* What the host, and the control groups of a scheduler or a container, allow this process. */
-#ifndef RF_BASE_ALLOWANCE_H
-#define RF_BASE_ALLOWANCE_H
+#ifndef RF_BASE_QUOTA_H
+#define RF_BASE_QUOTA_H
 
 #include <stdint.h>
 
 /* Bytes that it and the processes beside it could still use, or infinity if that is not known. */
-double rf_memory_allowance(void);
+double rf_memory_available(void);
 
 /* Processors' worth of time that it and the processes beside it may use, or infinity. */
-double rf_cpu_allowance(void);
+double rf_cpus_available(void);
 
 typedef struct {
     double amount;  /* infinity for none */

@@ -1,4 +1,4 @@
-#include "calib/eval/quiz.h"
+#include "calib/eval/questions.h"
 
 #include <xxhash.h>
 
@@ -7,9 +7,9 @@
 #include "model/checkpoint/generation.h"
 #include "model/tokenizer/unicode.h"
 
-static rf_status put_prompt(const rf_contest *c, const rf_quiz *quiz, int question, FILE *stream) {
+static rf_status put_prompt(const rf_comparison *c, const rf_question_set *questions, int question, FILE *stream) {
     rf_prompt prompt = {0};
-    const rf_status status = quiz->compose(quiz->context, question, &prompt);
+    const rf_status status = questions->compose(questions->context, question, &prompt);
     json_t *id = json_string(prompt.id);
     fputs("{\"id\": ", stream);
     json_dumpf(id, stream, JSON_ENCODE_ANY);
@@ -21,12 +21,12 @@ static rf_status put_prompt(const rf_contest *c, const rf_quiz *quiz, int questi
     return status;
 }
 
-static rf_status write_prompts(const rf_contest *c, const rf_quiz *quiz) {
+static rf_status write_prompts(const rf_comparison *c, const rf_question_set *questions) {
     rf_draft draft;
     RF_TRY(rf_draft_open(&draft, c->options->prompts_out));
     rf_status status = RF_OK;
     for (int question = 0; question < c->prompts && status == RF_OK; question++)
-        status = put_prompt(c, quiz, question, draft.stream);
+        status = put_prompt(c, questions, question, draft.stream);
     if (status != RF_OK) rf_draft_discard(&draft);
     RF_TRY(status);
     RF_TRY(rf_draft_commit(&draft));
@@ -64,19 +64,19 @@ static rf_status drop_thoughts(const rf_tokenizer *tokenizer, const rf_prompt *p
     return RF_OK;
 }
 
-static rf_status take_answer(rf_contest *c, const rf_quiz *quiz, int question, int method, const rf_prompt *prompt,
-                             const rf_result *result) {
+static rf_status take_answer(rf_comparison *c, const rf_question_set *questions, int question, int method,
+                             const rf_prompt *prompt, const rf_result *result) {
     const char *text = result->requests[0].text;
     RF_TRY(drop_thoughts(c->engine->reader.tokenizer, prompt, &text));
-    RF_TRY(rf_contest_record(c, question, method, prompt->ids, result));
-    RF_TRY(quiz->mark(quiz->context, question, method, text));
-    return rf_contest_log(c, question, method, json_string(text));
+    RF_TRY(rf_comparison_record(c, question, method, prompt->ids, result));
+    RF_TRY(questions->mark(questions->context, question, method, text));
+    return rf_comparison_log(c, question, method, json_string(text));
 }
 
 static rf_status recall_answer(void *context, int question, int method, json_t *outcome) {
-    const rf_quiz *quiz = context;
+    const rf_question_set *questions = context;
     if (!json_is_string(outcome)) return rf_refuse("it holds no answer.");
-    return quiz->mark(quiz->context, question, method, json_string_value(outcome));
+    return questions->mark(questions->context, question, method, json_string_value(outcome));
 }
 
 /* Users' files hold these, so the recipe must never change. */
@@ -90,14 +90,16 @@ static rf_label hash_of(const rf_generation *g) {
     return rf_hex(hash);
 }
 
-static rf_status recall(rf_contest *c, const rf_quiz *quiz) {
+static rf_status recall(rf_comparison *c, const rf_question_set *questions) {
     rf_generation generation;
     RF_TRY(rf_generation_read(c->engine->model->folder.text, &generation));
     c->generation = hash_of(&generation);
-    return quiz->recall ? quiz->recall(quiz->context) : rf_contest_open_log(c, recall_answer, (void *)quiz);
+    return questions->recall ? questions->recall(questions->context)
+                             : rf_comparison_open_log(c, recall_answer, (void *)questions);
 }
 
-static rf_status answer(rf_contest *c, const rf_quiz *quiz, int question, int method, const rf_prompt *prompt) {
+static rf_status answer(rf_comparison *c, const rf_question_set *questions, int question, int method,
+                        const rf_prompt *prompt) {
     rf_world *world = &c->engine->world;
     const rf_run_options run = {
         .input = {.ids = prompt->ids, .id_count = prompt->count, .generate = c->info[question].generate},
@@ -105,49 +107,49 @@ static rf_status answer(rf_contest *c, const rf_quiz *quiz, int question, int me
         .calibration = rf_calibration_for(c, question, method)};
     rf_result *result = NULL;
     RF_TRY(rf_run(c->engine, &run, &result));
-    const rf_status status = world->rank == 0 ? take_answer(c, quiz, question, method, prompt, result) : RF_OK;
+    const rf_status status = world->rank == 0 ? take_answer(c, questions, question, method, prompt, result) : RF_OK;
     rf_result_free(result);
     return rf_agree(world, status);
 }
 
-static rf_status compose(const rf_contest *c, const rf_quiz *quiz, int question, rf_prompt *prompt) {
+static rf_status compose(const rf_comparison *c, const rf_question_set *questions, int question, rf_prompt *prompt) {
     rf_world *world = &c->engine->world;
-    return rf_agree(world, world->rank == 0 ? quiz->compose(quiz->context, question, prompt) : RF_OK);
+    return rf_agree(world, world->rank == 0 ? questions->compose(questions->context, question, prompt) : RF_OK);
 }
 
-static rf_status ask(rf_contest *c, const rf_quiz *quiz, int question) {
+static rf_status ask(rf_comparison *c, const rf_question_set *questions, int question) {
     rf_prompt prompt = {0};
     rf_status status = RF_OK;
     bool composed = false;
     for (int turn = 0; turn < c->methods && status == RF_OK; turn++) {
         const int method = rf_method_at_turn(c, question, turn);
         if (rf_attempt_of(c, question, method)->done) continue;
-        if (!composed) status = compose(c, quiz, question, &prompt);
+        if (!composed) status = compose(c, questions, question, &prompt);
         composed = true;
-        if (status == RF_OK) status = answer(c, quiz, question, method, &prompt);
+        if (status == RF_OK) status = answer(c, questions, question, method, &prompt);
     }
     free(prompt.ids);
     return status;
 }
 
-static rf_status add_rows(const rf_contest *c, const rf_quiz *quiz) {
+static rf_status add_rows(const rf_comparison *c, const rf_question_set *questions) {
     double *weights = NULL;
     RF_TRY(RF_NEW(weights, c->prompts));
-    const rf_status status = quiz->add_rows(quiz->context, weights);
+    const rf_status status = questions->add_rows(questions->context, weights);
     free(weights);
     return status;
 }
 
-static rf_status map(rf_contest *c, const rf_quiz *quiz) {
+static rf_status map(rf_comparison *c, const rf_question_set *questions) {
     rf_prompt prompt = {0};
-    rf_status status = compose(c, quiz, c->longest, &prompt);
-    if (status == RF_OK) status = rf_contest_map(c, &prompt);
+    rf_status status = compose(c, questions, c->longest, &prompt);
+    if (status == RF_OK) status = rf_comparison_map(c, &prompt);
     free(prompt.ids);
     return status;
 }
 
 /* Thoughts would use up an answer's few tokens. */
-static rf_status use_chat(rf_contest *c, json_t *kwargs) {
+static rf_status use_chat(rf_comparison *c, json_t *kwargs) {
     const rf_reader *reader = &c->engine->reader;
     RF_TRY(rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs));
     if (rf_tokenizer_chat_reads(reader->tokenizer, "enable_thinking") && !json_object_get(kwargs, "enable_thinking")) {
@@ -162,7 +164,7 @@ static rf_status use_chat(rf_contest *c, json_t *kwargs) {
     return c->template_kwargs ? RF_OK : rf_fail("out of host memory for the template's arguments.");
 }
 
-static rf_status open_tokenizer(rf_contest *c) {
+static rf_status open_tokenizer(rf_comparison *c) {
     const rf_eval_options *o = c->options;
     rf_reader *reader = &c->engine->reader;
     RF_TRY(rf_reader_find_tokenizer(reader));
@@ -176,20 +178,20 @@ static rf_status open_tokenizer(rf_contest *c) {
     return status;
 }
 
-rf_status rf_quiz_run(rf_contest *c, const rf_quiz *quiz) {
+rf_status rf_run_questions(rf_comparison *c, const rf_question_set *questions) {
     rf_world *world = &c->engine->world;
     const rf_eval_options *o = c->options;
     const bool leads = world->rank == 0;
     if (o->prompts_out && (o->csv || o->map || o->out))
         return rf_refuse("--prompts-out runs nothing, so it cannot go with --csv, --map or --out.");
     RF_TRY(rf_agree(world, leads ? open_tokenizer(c) : RF_OK));
-    RF_TRY(rf_agree(world, leads ? quiz->prepare(quiz->context) : RF_OK));
-    if (o->prompts_out) return rf_agree(world, leads ? write_prompts(c, quiz) : RF_OK);
+    RF_TRY(rf_agree(world, leads ? questions->prepare(questions->context) : RF_OK));
+    if (o->prompts_out) return rf_agree(world, leads ? write_prompts(c, questions) : RF_OK);
 
-    RF_TRY(rf_contest_check(c, (rf_outputs){0}));
-    RF_TRY(rf_agree(world, leads ? recall(c, quiz) : RF_OK));
-    RF_TRY(rf_contest_warm_up(c, (rf_outputs){0}));
-    for (int question = 0; question < c->prompts; question++) RF_TRY(ask(c, quiz, question));
-    RF_TRY(rf_agree(world, leads ? add_rows(c, quiz) : RF_OK));
-    return o->map ? map(c, quiz) : RF_OK;
+    RF_TRY(rf_comparison_check(c, (rf_outputs){0}));
+    RF_TRY(rf_agree(world, leads ? recall(c, questions) : RF_OK));
+    RF_TRY(rf_comparison_warm_up(c, (rf_outputs){0}));
+    for (int question = 0; question < c->prompts; question++) RF_TRY(ask(c, questions, question));
+    RF_TRY(rf_agree(world, leads ? add_rows(c, questions) : RF_OK));
+    return o->map ? map(c, questions) : RF_OK;
 }

@@ -1,4 +1,4 @@
-#include "calib/eval/contest.h"
+#include "calib/eval/comparison.h"
 
 #include <math.h>
 
@@ -20,7 +20,7 @@ static rf_status agree_on_options(rf_world *world, const rf_eval_options *o) {
     return RF_OK;
 }
 
-static rf_status add_method(rf_contest *c, const char *attention) {
+static rf_status add_method(rf_comparison *c, const char *attention) {
     const char *prune = c->options->prune;
     const bool dense = rf_same(attention, "dense");
     if (dense && !prune) return RF_OK;
@@ -40,7 +40,7 @@ static rf_status add_method(rf_contest *c, const char *attention) {
     return RF_OK;
 }
 
-static rf_status read_map_place(rf_contest *c) {
+static rf_status read_map_place(rf_comparison *c) {
     const rf_config *config = &c->engine->model->config;
     const char *list = c->options->map;
     if (!list != !c->options->map_out) return rf_refuse("--map LAYER,HEAD and --map-out FILE need each other.");
@@ -56,7 +56,7 @@ static rf_status read_map_place(rf_contest *c) {
     return RF_OK;
 }
 
-static rf_status guard_files(rf_contest *c) {
+static rf_status guard_files(rf_comparison *c) {
     const rf_eval_options *o = c->options;
     rf_guard *guard = &c->guard;
     RF_TRY(rf_guard_job(guard, c->engine, o->inputs, o->input_count));
@@ -71,18 +71,18 @@ static rf_status guard_files(rf_contest *c) {
     return o->csv ? rf_table_check_file(&rf_eval_format, o->csv, &(int){0}) : RF_OK;
 }
 
-rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, const char *test, rf_eval_result *result,
-                          rf_contest *c) {
+rf_status rf_comparison_open(rf_engine *engine, const rf_eval_options *options, const char *test,
+                             rf_eval_result *result, rf_comparison *c) {
     rf_world *world = &engine->world;
     *result = (rf_eval_result){.rows.format = &rf_eval_format};
-    *c = (rf_contest){.engine = engine,
-                      .options = options,
-                      .test = test,
-                      .callbacks = engine->callbacks,
-                      .started = rf_utc_now(),
-                      .methods = 1,
-                      .specs = {{"dense"}},
-                      .result = result};
+    *c = (rf_comparison){.engine = engine,
+                         .options = options,
+                         .test = test,
+                         .callbacks = engine->callbacks,
+                         .started = rf_utc_now(),
+                         .methods = 1,
+                         .specs = {{"dense"}},
+                         .result = result};
     RF_TRY(agree_on_options(world, options));
     if (options->attention_count == 0) RF_TRY(add_method(c, "dense"));
     for (int i = 0; i < options->attention_count; i++) RF_TRY(add_method(c, options->attentions[i]));
@@ -93,21 +93,22 @@ rf_status rf_contest_open(rf_engine *engine, const rf_eval_options *options, con
 }
 
 /* On all ranks alike. */
-static rf_status check_memory(const rf_contest *c, rf_prompt_info size, rf_outputs outputs) {
-    rf_power *powers = NULL;
-    RF_TRY(RF_NEW(powers, c->engine->seats));
+static rf_status check_memory(const rf_comparison *c, rf_prompt_info size, rf_outputs outputs) {
+    rf_capability *capabilities = NULL;
+    RF_TRY(RF_NEW(capabilities, c->engine->ring_size));
     rf_pass pass = {.lone = {.tokens = size.tokens, .generate = size.generate}};
-    rf_agenda agenda = rf_engine_agenda(c->engine, outputs, powers);
-    agenda.sequences = &pass.lone;
-    const rf_status status =
-        rf_task_schedule(&agenda, &(rf_task){.seats = c->engine->seats, .count = 1}, &pass.pack, &pass.schedule);
+    rf_batch_plan batch_plan = rf_engine_batch_plan(c->engine, outputs, capabilities);
+    batch_plan.sequences = &pass.lone;
+    const rf_status status = rf_task_schedule(&batch_plan, &(rf_task){.ring_size = c->engine->ring_size, .count = 1},
+                                              &pass.pack, &pass.schedule);
     rf_pass_close(&pass);
-    free(powers);
+    free(capabilities);
     return status;
 }
 
 /* Gives a setup to the prompts that take it, and checks it at the longest of them. */
-static rf_status take_setup(rf_contest *c, int method, const rf_method_setups *setups, int place, rf_outputs outputs) {
+static rf_status take_setup(rf_comparison *c, int method, const rf_method_setups *setups, int place,
+                            rf_outputs outputs) {
     const rf_method_setup *setup = &setups->at[place];
     const rf_attempt attempt = {.used = setup->name,
                                 .calibration = setup->hash,
@@ -129,7 +130,7 @@ static rf_status take_setup(rf_contest *c, int method, const rf_method_setups *s
 }
 
 /* tokens: [prompts]. begun_with: as rf_method_options has it. */
-static rf_status set_up(rf_contest *c, int method, const int *tokens, json_t *begun_with, rf_outputs outputs) {
+static rf_status set_up(rf_comparison *c, int method, const int *tokens, json_t *begun_with, rf_outputs outputs) {
     const rf_method_options options = {.attention = c->specs[method].text,
                                        .calibration = c->calibrated[method] ? c->options->calibration : NULL,
                                        .begun_with = begun_with};
@@ -141,7 +142,7 @@ static rf_status set_up(rf_contest *c, int method, const int *tokens, json_t *be
     return status;
 }
 
-static json_t *chosen_calibrations(const rf_contest *c, int method) {
+static json_t *chosen_calibrations(const rf_comparison *c, int method) {
     json_t *hashes = json_object();
     for (int prompt = 0; prompt < c->prompts && c->calibrated[method]; prompt++)
         json_object_set_new(hashes, rf_attempt_of(c, prompt, method)->calibration.text, json_true());
@@ -149,7 +150,7 @@ static json_t *chosen_calibrations(const rf_contest *c, int method) {
 }
 
 /* Whether the cache has a newer calibration in place of one that the method began with. */
-static bool was_calibrated_again(const rf_contest *c, int method) {
+static bool was_calibrated_again(const rf_comparison *c, int method) {
     json_t *chosen = chosen_calibrations(c, method);
     const size_t count = json_object_size(chosen);
     json_object_update(chosen, c->calibrations[method]);
@@ -158,7 +159,7 @@ static bool was_calibrated_again(const rf_contest *c, int method) {
     return again && !c->options->calibration;
 }
 
-static rf_status check_method(rf_contest *c, int method, const int *tokens, rf_outputs outputs) {
+static rf_status check_method(rf_comparison *c, int method, const int *tokens, rf_outputs outputs) {
     RF_TRY(set_up(c, method, tokens, NULL, outputs));
     bool again = was_calibrated_again(c, method);
     RF_TRY(rf_broadcast(&c->engine->world, 0, &again, sizeof again));
@@ -168,7 +169,7 @@ static rf_status check_method(rf_contest *c, int method, const int *tokens, rf_o
     return RF_OK;
 }
 
-static rf_status check_methods(rf_contest *c, int *tokens, rf_outputs outputs) {
+static rf_status check_methods(rf_comparison *c, int *tokens, rf_outputs outputs) {
     for (int prompt = 0; prompt < c->prompts; prompt++) {
         tokens[prompt] = c->info[prompt].tokens;
         if (tokens[prompt] > tokens[c->longest]) c->longest = prompt;
@@ -177,7 +178,7 @@ static rf_status check_methods(rf_contest *c, int *tokens, rf_outputs outputs) {
     return RF_OK;
 }
 
-rf_status rf_contest_check(rf_contest *c, rf_outputs outputs) {
+rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs) {
     rf_world *world = &c->engine->world;
     RF_TRY(rf_engine_hash_weights(c->engine));
     RF_TRY(rf_broadcast(world, 0, &c->prompts, sizeof c->prompts));
@@ -191,31 +192,31 @@ rf_status rf_contest_check(rf_contest *c, rf_outputs outputs) {
     return status;
 }
 
-rf_status rf_contest_prefill(rf_contest *c, const rf_heat *heat, rf_result **result) {
+rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result) {
     rf_engine *engine = c->engine;
     rf_method_setup setup;
     rf_pass pass = {0};
     rf_status status =
-        rf_method_open(engine, c->specs[heat->method].text, rf_calibration_for(c, heat->like, heat->method),
-                       c->info[heat->like].tokens, &setup);
-    if (status == RF_OK) status = rf_pass_open(engine, heat->prompt, &setup.sparsity, heat->outputs, &pass);
-    if (status == RF_OK) status = rf_pass_run(engine, &pass, &heat->observer);
+        rf_method_open(engine, c->specs[trial->method].text, rf_calibration_for(c, trial->like, trial->method),
+                       c->info[trial->like].tokens, &setup);
+    if (status == RF_OK) status = rf_pass_open(engine, trial->prompt, &setup.sparsity, trial->outputs, &pass);
+    if (status == RF_OK) status = rf_pass_run(engine, &pass, &trial->observer);
     if (status == RF_OK && result) status = rf_collect_result(engine, &pass, &setup, result);
-    if (status == RF_OK && heat->after)
-        status = rf_agree(&engine->world, pass.seated ? heat->after(heat->observer.context, &pass.prefill) : RF_OK);
+    if (status == RF_OK && trial->after)
+        status = rf_agree(&engine->world, pass.in_ring ? trial->after(trial->observer.context, &pass.prefill) : RF_OK);
     rf_engine_conclude(engine, status);
     rf_pass_close(&pass);
     rf_method_close(engine, &setup);
     return status;
 }
 
-static void show_progress(const rf_contest *c) {
+static void show_progress(const rf_comparison *c) {
     if (c->engine->world.rank == 0 && c->callbacks.progress)
         c->callbacks.progress(c->test, c->tokens_run / c->tokens_to_run, c->callbacks.user);
 }
 
-/* A short prompt pages the weights in and loads every kernel. Each of the ring's seats gets a share of it. */
-rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
+/* A short prompt pages the weights in and loads every kernel. Each of the ring's ranks gets a share of it. */
+rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs) {
     const size_t attempts = (size_t)c->prompts * (size_t)c->methods;
     RF_TRY(rf_broadcast(&c->engine->world, 0, c->attempts, attempts * sizeof *c->attempts));
     c->engine->callbacks = (rf_callbacks){.failure = c->callbacks.failure, .user = c->callbacks.user};
@@ -225,19 +226,20 @@ rf_status rf_contest_warm_up(rf_contest *c, rf_outputs outputs) {
     if (c->tokens_to_run == 0) return RF_OK;
 
     const int tokens = c->info[c->longest].tokens;
-    rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->seats)};
+    rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->ring_size)};
     rf_status status = rf_agree(&c->engine->world, RF_NEW(prompt.ids, prompt.count));
     for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
         prompt.ids[i] = (int32_t)(rf_random_bits(0, (uint64_t)i) % (uint64_t)c->engine->model->config.vocabulary);
     for (int method = 0; method < c->methods && status == RF_OK; method++)
-        status = rf_contest_prefill(c, &(rf_heat){&prompt, c->longest, method, .outputs = outputs}, NULL);
+        status = rf_comparison_prefill(c, &(rf_trial){&prompt, c->longest, method, .outputs = outputs}, NULL);
     free(prompt.ids);
     show_progress(c);
     return status;
 }
 
 /* Notes whether the calibration was fitted on this text. */
-static rf_status check_calibration(const rf_contest *c, int prompt, int method, const int32_t *ids, const char *hash) {
+static rf_status check_calibration(const rf_comparison *c, int prompt, int method, const int32_t *ids,
+                                   const char *hash) {
     rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     const char *path = rf_calibration_for(c, prompt, method);
     if (!rf_same(hash, attempt->calibration.text)) return rf_fail("%s changed during the evaluation.", path);
@@ -249,7 +251,7 @@ static rf_status check_calibration(const rf_contest *c, int prompt, int method, 
     return status;
 }
 
-rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t *ids, const rf_result *result) {
+rf_status rf_comparison_record(rf_comparison *c, int prompt, int method, const int32_t *ids, const rf_result *result) {
     rf_attempt *attempt = rf_attempt_of(c, prompt, method);
     attempt->done = true;
     attempt->score = NAN;
@@ -257,17 +259,17 @@ rf_status rf_contest_record(rf_contest *c, int prompt, int method, const int32_t
     attempt->tiles_kept = (double)result->tiles_kept;
     attempt->seconds = result->prefill_seconds;
     attempt->select_seconds = result->select_seconds;
-    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->seats;
+    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->ring_size;
     c->tokens_run += c->info[prompt].tokens;
     show_progress(c);
     return c->calibrated[method] ? check_calibration(c, prompt, method, ids, result->calibration_hash) : RF_OK;
 }
 
-rf_status rf_contest_close(rf_contest *c, rf_status status) {
+rf_status rf_comparison_close(rf_comparison *c, rf_status status) {
     rf_world *world = &c->engine->world;
     rf_engine_conclude(c->engine, status);
     c->engine->callbacks = c->callbacks;
-    if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_contest_save_rows(c) : RF_OK);
+    if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_comparison_save_rows(c) : RF_OK);
     rf_guard_close(&c->guard);
     for (int method = 0; method < c->methods; method++) json_decref(c->calibrations[method]);
     free(c->calibration_files.at);

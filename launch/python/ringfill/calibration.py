@@ -42,7 +42,7 @@ class Calibration:
             if self.keep.count(keep) > 1:
                 raise ValueError(f"{self.path} has the level {keep} twice.")
         if self.thresholds.isnan().any():
-            raise ValueError(f"{self.path} is damaged: a threshold is NaN.")
+            raise ValueError(f"{self.path} is damaged: thresholds holds NaN.")
 
     def default_keep(self, tokens: int) -> int:
         """The level that `ringfill run` takes for a prompt of that length."""

@@ -6,8 +6,11 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/status.h"
+
+/* ---- Paths ---- */
 
 typedef struct {
     char text[PATH_MAX];
@@ -16,19 +19,9 @@ typedef struct {
 /* printf into a path; refuses one that is too long. */
 rf_status rf_path_format(rf_path *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Reads a file or a pipe of at most 1 GiB to its end; "-" is standard input. *text ends with an extra NUL, and the
- * caller frees it. */
-rf_status rf_read_file(const char *path, char **text, size_t *bytes);
-
-/* Whether a file has the size and the first 4 KiB of what was read from standard input. mpirun and cat hand that over
- * through a pipe, which hides the file. */
-bool rf_came_on_stdin(const char *path);
-
-/* What messages call a file that is read. */
-static inline const char *rf_file_name(const char *path) { return strcmp(path, "-") == 0 ? "standard input" : path; }
-
-/* The length of the UTF-8 byte-order mark that starts the text: 3 or 0. */
-size_t rf_byte_order_mark(const char *text, size_t bytes);
+static inline bool rf_same_inode(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
 
 /* Whether two paths lead to one file, which need not exist yet. */
 bool rf_same_file(const char *a, const char *b);
@@ -41,6 +34,41 @@ rf_status rf_follow_links(const char *path, rf_path *target);
 
 /* Sets the folder of a path, and returns its last name. */
 const char *rf_split_path(const char *path, rf_path *folder);
+
+/* ---- Reading ---- */
+
+/* Reads a file or a pipe of at most 1 GiB to its end; "-" is standard input. *text ends with an extra NUL, and the
+ * caller frees it. */
+rf_status rf_read_file(const char *path, char **text, size_t *bytes);
+
+/* As rf_read_file, but *text is UTF-8, with its line ends as they were and no byte-order mark at its start. `encoding`
+ * is one of iconv's names. NULL means UTF-8. Refuses archives, PDFs and the like. Unless UTF-8 is named, it also
+ * refuses a zero byte, which would let UTF-16 or binary data pass for text. */
+rf_status rf_read_text(const char *path, const char *encoding, char **text, size_t *bytes);
+
+/* Whether a file has the size and the first 4 KiB of what was read from standard input. mpirun and cat hand that over
+ * through a pipe, which hides the file. */
+bool rf_came_on_stdin(const char *path);
+
+/* What messages call a file that is read. */
+static inline const char *rf_file_name(const char *path) { return strcmp(path, "-") == 0 ? "standard input" : path; }
+
+/* The length of the UTF-8 byte-order mark that starts the text: 3 or 0. */
+size_t rf_byte_order_mark(const char *text, size_t bytes);
+
+/* ---- The files of a checkpoint, which a download or a copy may have left in part ---- */
+
+/* The most text, in MiB: in tokenizer.json, in any other JSON file, and in a chat template. */
+enum { RF_TOKENIZER_MIB = 256, RF_JSON_MIB = 16, RF_TEMPLATE_MIB = 1 };
+
+/* True for a link that leads nowhere too, so that an optional file is not taken to be absent when it is lost. */
+bool rf_has_entry(const char *path);
+
+/* Opens a regular file to read. Refuses a broken link, a pipe or a Git LFS pointer by name. */
+rf_status rf_fetched_open(const char *path, int *descriptor, size_t *bytes);
+
+/* rf_read_file, for such a file. */
+rf_status rf_fetched_read(const char *path, int most_mib, char **text, size_t *bytes);
 
 /* ---- Writing. A job first passes its files through base/guard.h. ---- */
 

@@ -59,8 +59,7 @@ static int lock_draft(int file) {
 
 static bool has_name(int file, const char *path) {
     struct stat opened, named;
-    return fstat(file, &opened) == 0 && lstat(path, &named) == 0 && opened.st_dev == named.st_dev &&
-           opened.st_ino == named.st_ino;
+    return fstat(file, &opened) == 0 && lstat(path, &named) == 0 && rf_same_inode(&opened, &named);
 }
 
 static rf_status remove_stale_drafts(rf_draft *draft) {

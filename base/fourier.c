@@ -55,7 +55,8 @@ void rf_correlate(float *out, float *a, float *b, int64_t count, int64_t width) 
             real += x[c] * y[c] + x[half + c] * y[half + c];
             imaginary += x[c] * y[half + c] - x[half + c] * y[c];
         }
-        x[0] = real, x[1] = imaginary;
+        x[0] = real;
+        x[1] = imaginary;
     }
     for (int64_t f = 0; f < length; f++)
         for (int part = 0; part < 2; part++) b[2 * f + part] = a[reversed(f, length) * width + part];

@@ -45,8 +45,7 @@ rf_status rf_guard_input(rf_guard *guard, const char *flag, const char *path) {
 
 static bool is_open_as(int descriptor, const char *path) {
     struct stat opened, named;
-    return fstat(descriptor, &opened) == 0 && stat(path, &named) == 0 && opened.st_dev == named.st_dev &&
-           opened.st_ino == named.st_ino;
+    return fstat(descriptor, &opened) == 0 && stat(path, &named) == 0 && rf_same_inode(&opened, &named);
 }
 
 static rf_status claim_output(rf_guard *guard, const char *flag, const char *path) {

@@ -1,4 +1,4 @@
-/* JSON files, through Jansson. */
+/* JSON and JSON Lines, through Jansson. */
 #ifndef RF_BASE_JSON_H
 #define RF_BASE_JSON_H
 
@@ -13,10 +13,19 @@ rf_status rf_json_parse(const char *name, const char *text, size_t bytes, json_t
 /* The same for the text of a checkpoint's file, which must hold an object. */
 rf_status rf_json_parse_file(const char *path, const char *text, size_t bytes, json_t **object);
 
-/* Reads such a file, as base/fetched.h does, and parses it. */
+/* Reads such a file, as rf_fetched_read does, and parses it. */
 rf_status rf_json_load(const char *path, json_t **object);
 
 /* NULL for anything but a string without NUL in it. */
 const char *rf_json_word(const json_t *value);
+
+/* ---- JSON Lines as people save it: an object a line, with any line ends, blank lines and byte-order marks ---- */
+
+/* The object is borrowed. A refusal speaks of the line as "it". */
+typedef rf_status rf_take_object(void *context, int line, json_t *object);
+
+/* text: UTF-8, which `name` stands for in messages. It goes on past a line that is refused, so that its own refusal can
+ * give the first one's fault and the numbers of the next few. */
+rf_status rf_json_lines(const char *name, const char *text, size_t bytes, rf_take_object *take, void *context);
 
 #endif

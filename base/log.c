@@ -39,7 +39,10 @@ static rf_status read_line(rf_log *log, log_line *line) {
         line->text[line->bytes++] = (char)byte;
     }
     line->ended = byte != EOF;
-    if (byte == '\r' && (byte = getc_unlocked(log->stream)) != '\n') ungetc(byte, log->stream);
+    if (byte == '\r') {
+        const int next = getc_unlocked(log->stream);
+        if (next != '\n') ungetc(next, log->stream);
+    }
     return ferror(log->stream) ? rf_fail("cannot read %s: %s.", log->path.text, strerror(errno)) : RF_OK;
 }
 

@@ -4,7 +4,7 @@
 #define RF_BASE_LOG_H
 
 #include "base/file.h"
-#include "base/json_lines.h"
+#include "base/json.h"
 
 enum { RF_LOG_LINE_MIB = 64 };
 

@@ -65,7 +65,7 @@ static bool was_written(const rf_mapping *mapping) {
     if (file < 0) return false;
     const struct stat *then = &mapping->facts;
     struct stat now;
-    const bool same_file = fstat(file, &now) == 0 && now.st_dev == then->st_dev && now.st_ino == then->st_ino;
+    const bool same_file = fstat(file, &now) == 0 && rf_same_inode(&now, then);
     close(file);
     return same_file && (now.st_size != then->st_size || now.st_mtim.tv_sec != then->st_mtim.tv_sec ||
                          now.st_mtim.tv_nsec != then->st_mtim.tv_nsec);

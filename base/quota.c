@@ -30,6 +30,19 @@ static double cpu_limit(const char *group) {
                 number_after(group, "cpu.cfs_quota_us", "") / number_after(group, "cpu.cfs_period_us", ""));
 }
 
+/* Lowers *least to the limit of a group or of any of its ancestors. It cuts `group` short on the way up. */
+static void tighten(const char *root, const char *controllers, char *group, double (*limit)(const char *group),
+                    rf_limit *least) {
+    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        rf_path path;
+        if (rf_path_format(&path, "%s/sys/fs/cgroup/%s%s", root, controllers, group) != RF_OK) continue;
+        const double amount = limit(path.text);
+        struct stat folder;
+        if (amount < least->amount && stat(path.text, &folder) == 0) *least = (rf_limit){amount, folder.st_ino};
+    }
+}
+
 /* The least limit among this process's groups and their ancestors. A line of /proc/self/cgroup is
  * number:controllers:path, and the controllers (none in version 2) name the mount. */
 static rf_limit tightest(const char *root, double (*limit)(const char *group)) {
@@ -39,15 +52,13 @@ static rf_limit tightest(const char *root, double (*limit)(const char *group)) {
     size_t bytes = 0;
     if (rf_path_format(&path, "%s/proc/self/cgroup", root) != RF_OK || rf_read_file(path.text, &text, &bytes) != RF_OK)
         return least;
-    for (char *rest = text, *line = NULL; (line = strsep(&rest, "\n")) && strsep(&line, ":") && line;) {
+
+    for (char *rest = text; rest;) {
+        char *line = strsep(&rest, "\n");
+        strsep(&line, ":"); /* the number */
+        if (!line) break;
         const char *controllers = strsep(&line, ":");
-        for (char *end = line ? line + strlen(line) : NULL; end; end = strrchr(line, '/')) {
-            struct stat group;
-            *end = '\0';
-            if (rf_path_format(&path, "%s/sys/fs/cgroup/%s%s", root, controllers, line) != RF_OK) continue;
-            const double amount = limit(path.text);
-            if (amount < least.amount && stat(path.text, &group) == 0) least = (rf_limit){amount, group.st_ino};
-        }
+        if (line) tighten(root, controllers, line, limit, &least);
     }
     free(text);
     return least;

@@ -25,8 +25,7 @@ typedef struct {
     const char *const *choices; /* for a text that must be one of these; they end with NULL */
 } rf_column;
 
-/* Users keep these files. So a column may be added, if it is not needed, but a change of meaning takes a new version.
- */
+/* Users keep these files. A column that is not needed may be added, but a change of meaning takes a new version. */
 typedef struct {
     const char *command;  /* that writes such rows, for messages */
     const char *landmark; /* the column that tells its header from a title, and from another format's */

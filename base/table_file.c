@@ -9,10 +9,10 @@
 #include <unistd.h>
 
 #include "base/csv.h"
+#include "base/file.h"
 #include "base/sizes.h"
 #include "base/table.h"
 #include "base/text.h"
-#include "base/text_file.h"
 
 static const double LARGEST_WHOLE = 1e15; /* a double holds each one up to here */
 

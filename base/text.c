@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,9 +33,13 @@ rf_status rf_parse_positive(const char *what, const char *text, double *value) {
 }
 
 rf_status rf_parse_choice(const char *what, const char *text, const char *const *names, int *choice) {
-    for (*choice = 0; names[*choice]; ++*choice)
-        if (!text || strcmp(text, names[*choice]) == 0) return RF_OK;
     *choice = 0;
+    if (!text) return RF_OK;
+    for (int i = 0; names[i]; i++) {
+        if (!rf_same(text, names[i])) continue;
+        *choice = i;
+        return RF_OK;
+    }
     rf_set_error("%s takes %s", what, names[0]);
     for (int i = 1; names[i]; i++) rf_set_error("%s%s%s", rf_last_error(), names[i + 1] ? ", " : " or ", names[i]);
     return rf_refuse("%s, not '%s'.", rf_last_error(), text);
@@ -117,4 +122,59 @@ rf_label rf_hex(uint64_t hash) {
     rf_label label;
     snprintf(label.text, sizeof label.text, "%016llx", (unsigned long long)hash);
     return label;
+}
+
+/* ---- name[:key=value,...] ---- */
+
+/* Copies the word at *cursor, which must be there and must fit, and steps over it and the spaces round it. */
+static bool take_word(const char **cursor, char word[RF_SPEC_WORD]) {
+    const char *start = *cursor + strspn(*cursor, " ");
+    const size_t length = strcspn(start, ":=, ");
+    *cursor = start + length + strspn(start + length, " ");
+    snprintf(word, RF_SPEC_WORD, "%.*s", (int)length, start);
+    return length > 0 && length < RF_SPEC_WORD;
+}
+
+/* Steps over `mark`, which must be there, and takes the word after it. */
+static bool take_word_after(char mark, const char **cursor, char word[RF_SPEC_WORD]) {
+    if (**cursor != mark) return false;
+    *cursor += 1;
+    return take_word(cursor, word);
+}
+
+static rf_status refuse_spec(const char *flag, const char *text) {
+    return rf_refuse("%s takes name[:key=value,...], not '%s'.", flag, text);
+}
+
+rf_status rf_spec_parse(const char *flag, const char *text, rf_spec *spec) {
+    *spec = (rf_spec){0};
+    const char *cursor = text;
+    if (!take_word(&cursor, spec->name)) return refuse_spec(flag, text);
+    while (*cursor != '\0') {
+        const int i = spec->count;
+        if (i == RF_SPEC_KEYS) return refuse_spec(flag, text);
+        if (!take_word_after(i == 0 ? ':' : ',', &cursor, spec->keys[i])) return refuse_spec(flag, text);
+        if (!take_word_after('=', &cursor, spec->values[i])) return refuse_spec(flag, text);
+        if (rf_spec_value(spec, spec->keys[i])) return rf_refuse("%s sets %s twice.", flag, spec->keys[i]);
+        spec->count++;
+    }
+    return RF_OK;
+}
+
+const char *rf_spec_value(const rf_spec *spec, const char *key) {
+    for (int i = 0; i < spec->count; i++)
+        if (strcmp(spec->keys[i], key) == 0) return spec->values[i];
+    return NULL;
+}
+
+rf_status rf_spec_check_keys(const char *flag, const rf_spec *spec, const char *const *known) {
+    for (int i = 0; i < spec->count; i++) {
+        const char *const *match = known;
+        while (*match && strcmp(*match, spec->keys[i]) != 0) match++;
+        if (*match) continue;
+        rf_set_error("%s: %s has no key '%s'. It takes %s", flag, spec->name, spec->keys[i], *known ? *known : "none");
+        for (const char *const *key = known; *key && key[1]; key++) rf_set_error("%s, %s", rf_last_error(), key[1]);
+        return rf_refuse("%s.", rf_last_error());
+    }
+    return RF_OK;
 }

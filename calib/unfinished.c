@@ -4,7 +4,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/fetched.h"
+#include "base/file.h"
 #include "base/safetensors.h"
 #include "base/sizes.h"
 

@@ -3,9 +3,8 @@
 #include <xxhash.h>
 
 #include "base/file.h"
-#include "base/json_lines.h"
+#include "base/json.h"
 #include "base/text.h"
-#include "base/text_file.h"
 #include "runtime/input/request.h"
 
 /* LongBench v2's own words are in its prompts/0shot.txt. These end on the form that its scorer looks for. */

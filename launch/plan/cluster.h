@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "base/spec.h"
+#include "base/text.h"
 
 enum { RF_MOST_KINDS = 64, RF_MOST_PLANNED_RANKS = 4096 };
 

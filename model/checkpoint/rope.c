@@ -7,7 +7,6 @@
 
 #include "base/file.h"
 #include "base/sizes.h"
-#include "base/spec.h"
 #include "base/text.h"
 
 #define FLAG "--rope-scaling"

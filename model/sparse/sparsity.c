@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "base/spec.h"
 #include "base/text.h"
 
 static const char *const FLAG = "--attention";

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/fetched.h"
+#include "base/file.h"
 #include "base/safetensors.h"
 #include "base/sizes.h"
 #include "base/text.h"

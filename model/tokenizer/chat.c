@@ -3,7 +3,7 @@
 
 #include <ctype.h>
 
-#include "base/fetched.h"
+#include "base/file.h"
 #include "model/tokenizer/jinja.h"
 #include "model/tokenizer/tokenizer.h"
 #include "model/tokenizer/unicode.h"

@@ -1,6 +1,6 @@
 #include "model/tokenizer/fields.h"
 
-#include "base/fetched.h"
+#include "base/file.h"
 
 enum { ID_LIMIT = 1 << 24, MOST_STEPS = 16, MOST_GROWTH = 256 };
 

@@ -1,5 +1,4 @@
 /* Building a tokenizer from tokenizer.json and, if there is one, tokenizer_config.json. */
-#include "base/fetched.h"
 #include "base/file.h"
 #include "model/tokenizer/stages.h"
 

@@ -2,9 +2,9 @@
 
 #include <strings.h>
 
-#include "base/json_lines.h"
+#include "base/file.h"
+#include "base/json.h"
 #include "base/text.h"
-#include "base/text_file.h"
 
 enum { MOST_IGNORED = 10 };
 

@@ -3,8 +3,8 @@
 #include <ctype.h>
 #include <xxhash.h>
 
+#include "base/file.h"
 #include "base/text.h"
-#include "base/text_file.h"
 #include "model/checkpoint/generation.h"
 #include "model/checkpoint/hub.h"
 #include "runtime/input/batch_file.h"

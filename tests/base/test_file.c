@@ -6,9 +6,9 @@
 #include <sys/wait.h>
 #include <sys/xattr.h>
 
+#include "base/file.h"
 #include "base/json.h"
 #include "base/mapping.h"
-#include "base/text_file.h"
 #include "tests/base/scratch.h"
 
 static void assert_holds(const char *path, const char *expected, size_t count) {

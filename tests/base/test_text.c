@@ -1,6 +1,5 @@
 /* What users type and read: numbers and specs. */
 #include "base/sizes.h"
-#include "base/spec.h"
 #include "base/text.h"
 #include "tests/unit.h"
 

@@ -3,8 +3,40 @@
 #define RF_MODEL_SPARSE_METHOD_H
 
 #include "dist/ring.h"
+#include "kernels/device.h"
 #include "model/checkpoint/config.h"
-#include "model/sparse/tables.h"
+
+/* ---- What calibration has fitted for the methods: a few named arrays of floats, such as "flux.window" ---- */
+
+enum { RF_MOST_TABLES = 32, RF_TABLE_AXES = 3 };
+
+typedef struct {
+    char name[48];                /* its method's, a dot, and a word */
+    int64_t shape[RF_TABLE_AXES]; /* the last may be 1 */
+    float *values;
+    rf_buffer on_device; /* a copy, once a run has made it */
+} rf_method_table;
+
+typedef struct {
+    int count;
+    rf_method_table at[RF_MOST_TABLES];
+} rf_tables;
+
+static inline size_t rf_method_table_values(const rf_method_table *table) {
+    return (size_t)table->shape[0] * (size_t)table->shape[1] * (size_t)table->shape[2];
+}
+
+/* Adds a table of zeros, which *values points to. */
+rf_status rf_tables_add(rf_tables *tables, const char *name, const int64_t shape[RF_TABLE_AXES], float **values);
+
+/* Refuses a table that is missing or has another shape. An extent of 0 in `shape` stands for any. */
+rf_status rf_tables_find(const rf_tables *tables, const char *name, const int64_t shape[RF_TABLE_AXES],
+                         const rf_method_table **table);
+
+/* The host's values alone. */
+void rf_tables_free(rf_tables *tables);
+
+/* ---- Methods ---- */
 
 /* What a method's memory may depend on. */
 typedef struct {
@@ -61,6 +93,8 @@ typedef struct {
     rf_choice of[RF_KINDS];
 } rf_mix;
 
+struct rf_calibration;
+
 /* Whatever a method has no use for is NULL. */
 typedef struct {
     const char *name;
@@ -76,6 +110,17 @@ typedef struct {
     /* Whether it needs a calibration; if so, `bind` then finds its part of that, on every rank. */
     bool (*calibrated)(const rf_choice *choice);
     rf_status (*bind)(rf_mix *mix, const rf_tables *tables, const rf_config *config);
+
+    /* A gate's, on rank 0. `settle` chooses the keys that follow a prompt's length; tuned: the tuner gave the others.
+     * `extract` adds to `tables` what a layer takes from the calibration, besides its tables. */
+    rf_status (*settle)(rf_choice *choice, const struct rf_calibration *calibration, int tokens, bool tuned);
+    rf_status (*extract)(const rf_choice *choice, int layer, const struct rf_calibration *calibration, const char *path,
+                         rf_tables *tables);
+
+    /* For a gate's warnings: whether it can drop nothing of so many tokens, with the message set if so; and a sentence
+     * on what it does past the samples' length. */
+    bool (*drops_nothing)(const rf_choice *choice, int tokens);
+    const char *past_samples;
 
     /* What it needs of the view's `scratch`, whatever its keys. */
     size_t (*scratch_bytes)(const rf_config *config, const rf_method_shape *shape);

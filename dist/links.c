@@ -1,115 +1,175 @@
-/* On a whole ring the slowest link sets the pace of all, and a bad one spoils the data of all. So each link is tested
- * as a ring of two, on which only the sender has rows: first the even links at once, then the odd ones. */
 #include "dist/links.h"
 
+#include <math.h>
+
 #include "base/clock.h"
+#include "base/median.h"
 #include "base/random.h"
 #include "base/sizes.h"
 #include "dist/network.h"
 #include "dist/ring.h"
 
-/* One block to a panel, and enough of them that a slot is used twice. */
-enum { BLOCKS = RF_PANELS_IN_FLIGHT + 1, ROWS = BLOCKS * RF_BLOCK_ROWS };
-enum { SENDER, RECEIVER, BYSTANDER };
+/* ---- A ring whose rows hold seeded words ---- */
 
 typedef struct {
+    /* Set before open_ring. */
     rf_transport *transport;
-    rf_link_test test;
-    int role;
-    int ends[2];
-    uint64_t *words;        /* on the host */
-    rf_buffer rows, panels; /* the sender's data, or what the receiver has got */
+    const int *ranks; /* [ring_size] */
+    int ring_size;
+    int senders; /* the first so many ring ranks own the blocks, in turn */
+    rf_sequence prompt;
+    size_t row_bytes;
+
+    bool member; /* on any other rank, a pass does nothing */
     rf_pack pack;
+    rf_layout layout;
     rf_route route;
     rf_ring ring;
-} trial;
+    rf_buffer own, panels;
+    uint64_t *words; /* one block's, on the host */
+    int64_t wrong_words, wrong_bytes;
+} seeded_ring;
 
-static uint64_t word_at(const trial *t, size_t index) { return rf_random_bits((uint64_t)t->ends[SENDER], index); }
+static rf_status open_ring(seeded_ring *r) {
+    rf_device *device = r->transport->device;
+    int ring_rank = 0;
+    while (ring_rank < r->ring_size && r->ranks[ring_rank] != r->transport->world->rank) ring_rank++;
+    r->member = ring_rank < r->ring_size;
+    if (!r->member) return RF_OK;
 
-static rf_status open_trial(trial *t) {
-    if (t->role == BYSTANDER) return RF_OK;
-    rf_device *device = t->transport->device;
-    const size_t words = t->test.bytes / sizeof *t->words, row_bytes = t->test.bytes / ROWS;
-    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, t->test.bytes, &t->rows));
-    RF_TRY(RF_NEW(t->words, words));
-    for (size_t i = 0; i < words && t->role == SENDER; i++) t->words[i] = word_at(t, i);
-    RF_TRY(device->ops->upload(device, t->rows.data, t->words, t->test.bytes));
-    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, rf_ring_bytes(BLOCKS, 2, row_bytes), &t->panels));
-    RF_TRY(device->ops->fill(device, t->panels.data, 0, t->panels.bytes / sizeof(float)));
-    static const rf_sequence all = {.tokens = ROWS};
-    RF_TRY(rf_pack_make(&all, 1, (rf_sharing){0}, &t->pack));
-    const rf_layout layout = {.pack = &t->pack, .ring_size = 2, .owner = (int[BLOCKS]){SENDER}};
-    RF_TRY(rf_route_make(&layout, t->role, &t->route));
-    return rf_ring_open(t->transport, t->ends, &t->route, row_bytes, t->panels.data, &t->ring);
+    RF_TRY(rf_pack_make(&r->prompt, 1, (rf_sharing){0}, &r->pack));
+    RF_TRY(rf_layout_make(RF_CONTIGUOUS, &r->pack, r->ring_size, NULL, NULL, NULL, &r->layout));
+    for (int block = 0; block < r->pack.blocks; block++) r->layout.owner[block] = block % r->senders;
+    RF_TRY(rf_route_make(&r->layout, ring_rank, &r->route));
+
+    const size_t panel_bytes = rf_ring_bytes(r->pack.blocks, r->ring_size, r->row_bytes);
+    RF_TRY(RF_NEW(r->words, RF_BLOCK_ROWS * r->row_bytes / sizeof *r->words));
+    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, (size_t)r->route.own_rows * r->row_bytes, &r->own));
+    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, panel_bytes, &r->panels));
+    RF_TRY(device->ops->fill(device, r->panels.data, 0, r->panels.bytes / sizeof(float))); /* no stale words */
+    return rf_ring_open(r->transport, r->ranks, &r->route, r->row_bytes, r->panels.data, &r->ring);
 }
 
-static void close_trial(trial *t) {
-    rf_ring_close(&t->ring);
-    rf_route_free(&t->route);
-    rf_pack_free(&t->pack);
-    rf_device_free(t->transport->device, &t->panels);
-    rf_device_free(t->transport->device, &t->rows);
-    free(t->words);
+static void close_ring(seeded_ring *r) {
+    /* Freeing would wait for a transfer that is stuck, and the job is about to end. */
+    if (r->transport->world->broken) return;
+    rf_ring_close(&r->ring);
+    rf_device_free(r->transport->device, &r->panels);
+    rf_device_free(r->transport->device, &r->own);
+    rf_route_free(&r->route);
+    rf_layout_free(&r->layout);
+    rf_pack_free(&r->pack);
+    free(r->words);
 }
 
-static rf_status send_rows(trial *t, bool keep) {
-    rf_device *device = t->transport->device;
-    const size_t row_bytes = t->test.bytes / ROWS;
-    RF_TRY(rf_ring_begin(&t->ring, t->rows.data));
-    for (int turn = 0; turn < t->route.panel_count; turn++) {
-        const rf_panel *panel = NULL;
-        void *rows = NULL;
-        RF_TRY(rf_ring_next(&t->ring, &panel, &rows));
-        char *kept = (char *)t->rows.data + (size_t)t->route.visits[panel->first].position * row_bytes;
-        if (keep) RF_TRY(device->ops->copy(device, RF_COMPUTE, kept, rows, RF_BLOCK_ROWS * row_bytes));
+/* Every word of the prompt differs, and differs between seeds, so a misplaced or a stale one shows. */
+static uint64_t word_at(const seeded_ring *r, uint64_t seed, const rf_block *block, size_t index) {
+    return rf_random_bits(seed, (size_t)block->position * r->row_bytes / sizeof *r->words + index);
+}
+
+static rf_status fill_own_rows(seeded_ring *r, uint64_t seed) {
+    rf_device *device = r->transport->device;
+    for (int b = 0; b < r->route.own_blocks; b++) {
+        const rf_block *block = &r->route.own[b];
+        const size_t bytes = (size_t)block->rows * r->row_bytes;
+        for (size_t i = 0; i < bytes / sizeof *r->words; i++) r->words[i] = word_at(r, seed, block, i);
+        RF_TRY(device->ops->upload(device, (char *)r->own.data + (size_t)block->row * r->row_bytes, r->words, bytes));
     }
-    return rf_ring_drain(&t->ring);
-}
-
-static rf_status count_wrong_bytes(trial *t, uint64_t *wrong) {
-    rf_device *device = t->transport->device;
-    RF_TRY(device->ops->download(device, t->words, t->rows.data, t->test.bytes));
-    for (size_t i = 0; i < t->test.bytes / sizeof *t->words; i++)
-        for (uint64_t errors = t->words[i] ^ word_at(t, i); errors; errors >>= 8) *wrong += (errors & 0xff) != 0;
     return RF_OK;
 }
 
-/* The first pass opens the connection, and is the one that is compared. The receiver describes the link. */
-static rf_status run_trial(trial *t, rf_link *link) {
-    rf_link found = {.from = t->ends[SENDER], .to = t->ends[RECEIVER], .bytes = t->test.bytes};
-    const uint64_t tcp_before = t->test.timed_passes > 0 ? rf_tcp_bytes_received() : 0;
-    for (int pass = 0; pass <= t->test.timed_passes; pass++) {
-        if (pass > 0) RF_TRY(rf_barrier(t->transport->world));
-        const double start = rf_now();
-        if (t->role != BYSTANDER) RF_TRY(send_rows(t, pass == 0 && t->role == RECEIVER));
-        const double seconds = rf_now() - start;
-        if (pass == 1 || seconds < found.seconds) found.seconds = seconds;
+static rf_status compare_panel(seeded_ring *r, uint64_t seed, const rf_panel *panel, const char *rows) {
+    for (int b = 0; b < panel->blocks; b++) {
+        const rf_block *block = &r->route.visits[panel->first + b];
+        const size_t bytes = (size_t)block->rows * r->row_bytes;
+        RF_TRY(rf_ring_fetch(&r->ring, r->words, rows + (size_t)block->row * r->row_bytes, bytes));
+        for (size_t i = 0; i < bytes / sizeof *r->words; i++) {
+            uint64_t flipped = r->words[i] ^ word_at(r, seed, block, i);
+            r->wrong_words += flipped != 0;
+            for (; flipped; flipped >>= 8) r->wrong_bytes += (flipped & 0xff) != 0;
+        }
     }
-    if (t->role != RECEIVER) return RF_OK;
-    found.tcp = t->test.timed_passes > 0 && rf_tcp_bytes_received() >= tcp_before + t->test.bytes;
-    *link = found;
-    return count_wrong_bytes(t, &link->wrong_bytes);
+    return RF_OK;
 }
 
-/* Link s leads from ring rank s. The last link of an odd ring touches both an even and an odd one, and gets a third
- * round.
- */
+/* seed: of the words that should arrive, or NULL to read nothing. */
+static rf_status run_passes(seeded_ring *r, int passes, const uint64_t *seed) {
+    if (!r->member) return RF_OK;
+    for (int pass = 0; pass < passes; pass++) {
+        RF_TRY(rf_ring_begin(&r->ring, r->own.data));
+        for (int turn = 0; turn < r->route.panel_count; turn++) {
+            const rf_panel *panel = NULL;
+            void *rows = NULL;
+            RF_TRY(rf_ring_next(&r->ring, &panel, &rows));
+            if (seed) RF_TRY(compare_panel(r, *seed, panel, rows));
+        }
+    }
+    return rf_ring_drain(&r->ring);
+}
+
+static rf_status check_pass(seeded_ring *r, uint64_t seed) {
+    RF_TRY(fill_own_rows(r, seed));
+    return run_passes(r, 1, &seed);
+}
+
+/* *seconds: of one pass, on this rank. Collective over the world. */
+static rf_status time_passes(seeded_ring *r, int passes, double *seconds) {
+    RF_TRY(rf_barrier(r->transport->world));
+    const double start = rf_now();
+    RF_TRY(run_passes(r, passes, NULL));
+    *seconds = (rf_now() - start) / passes;
+    return RF_OK;
+}
+
+/* ---- Each link by itself ----
+ * On a whole ring the slowest link sets the pace of all, and a bad one spoils the data of all. So each link is tested
+ * as a ring of two, on which only the sender has rows: first the even links at once, then the odd ones. */
+
+/* One block to a panel, and enough of them that a slot is used twice. */
+enum { BLOCKS = RF_PANELS_IN_FLIGHT + 1, ROWS = BLOCKS * RF_BLOCK_ROWS };
+enum { SENDER, RECEIVER };
+
+/* The first pass opens the connection, and is the one that is compared. The receiver describes the link. */
+static rf_status test_link(seeded_ring *r, rf_link_test test, rf_link *link) {
+    rf_link found = {.from = r->ranks[SENDER], .to = r->ranks[RECEIVER], .bytes = test.bytes};
+    const uint64_t tcp_before = test.timed_passes > 0 ? rf_tcp_bytes_received() : 0;
+    RF_TRY(check_pass(r, (uint64_t)found.from));
+    found.wrong_bytes = (uint64_t)r->wrong_bytes;
+    for (int pass = 0; pass < test.timed_passes; pass++) {
+        double seconds = 0;
+        RF_TRY(time_passes(r, 1, &seconds));
+        if (pass == 0 || seconds < found.seconds) found.seconds = seconds;
+    }
+    if (found.to != r->transport->world->rank) return RF_OK;
+    found.tcp = test.timed_passes > 0 && rf_tcp_bytes_received() >= tcp_before + test.bytes;
+    *link = found;
+    return RF_OK;
+}
+
+/* Link i leads from ring rank i. The last of an odd ring touches an even and an odd one, and gets a third round. */
 static int round_of(int link, int ring_size) { return link == ring_size - 1 && ring_size % 2 == 1 ? 2 : link % 2; }
 
 static rf_status test_round(rf_transport *transport, const int *order, rf_link_test test, int round, rf_link *link) {
     rf_world *world = transport->world;
-    trial t = {.transport = transport, .test = test, .role = BYSTANDER};
-    for (int ring_rank = 0; ring_rank < world->size; ring_rank++) {
-        const int from = order[ring_rank], to = order[(ring_rank + 1) % world->size];
-        if (round_of(ring_rank, world->size) != round || (from != world->rank && to != world->rank)) continue;
-        t.role = from == world->rank ? SENDER : RECEIVER;
-        t.ends[SENDER] = from;
-        t.ends[RECEIVER] = to;
+    int ends[2] = {-1, -1}; /* a rank may sit a round out */
+    for (int i = 0; i < world->size; i++) {
+        const int from = order[i], to = order[(i + 1) % world->size];
+        if (round_of(i, world->size) != round || (from != world->rank && to != world->rank)) continue;
+        ends[SENDER] = from;
+        ends[RECEIVER] = to;
     }
-    rf_status status = rf_agree(world, open_trial(&t));
-    if (status == RF_OK && (status = run_trial(&t, link)) != RF_OK) world->broken = true;
-    /* Freeing would wait for a transfer that is stuck, and the job is about to end. */
-    if (!world->broken) close_trial(&t);
+    seeded_ring r = {.transport = transport,
+                     .ranks = ends,
+                     .ring_size = 2,
+                     .senders = 1,
+                     .prompt.tokens = ROWS,
+                     .row_bytes = test.bytes / ROWS};
+    rf_status status = rf_agree(world, open_ring(&r));
+    if (status == RF_OK) {
+        status = test_link(&r, test, link);
+        if (status != RF_OK) world->broken = true;
+    }
+    close_ring(&r);
     return status;
 }
 
@@ -120,7 +180,7 @@ rf_status rf_panel_link_test(rf_transport *transport, rf_link_test *test) {
     double free_bytes = 0;
     RF_TRY(rf_agree(transport->world, device->ops->memory_left(device, &free_bytes)));
 
-    /* A device that is too full for such a test has no room for such panels either. */
+    /* A device that is too full for such a test cannot hold such panels either. */
     *test = (rf_link_test){.bytes = (size_t)BLOCKS * (device->on_host ? CPU_MESSAGE : GPU_MESSAGE)};
     for (int too_full = 1; too_full > 0 && test->bytes > (size_t)BLOCKS * CPU_MESSAGE;) {
         too_full = free_bytes < 2.0 * (double)test->bytes;
@@ -141,5 +201,54 @@ rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test 
     for (int ring_rank = 0; ring_rank < world->size && status == RF_OK; ring_rank++)
         links[ring_rank] = by_receiver[order[(ring_rank + 1) % world->size]];
     free(by_receiver);
+    return status;
+}
+
+/* ---- A whole ring ---- */
+
+/* timings: [repeats]. by_rank: [world size]. */
+static rf_status measure_traffic(seeded_ring *r, double *timings, double *by_rank, rf_traffic *traffic) {
+    enum { PASSES = 4 }; /* in each timing, so that the ranks' uneven start counts for little */
+    rf_world *world = r->transport->world;
+    RF_TRY(check_pass(r, 1));
+    double sent = (double)r->ring.bytes_sent;
+    for (int i = 0; i < traffic->repeats; i++) {
+        double mine = 0;
+        RF_TRY(time_passes(r, PASSES, &mine));
+        RF_TRY(rf_all_gather(world, &mine, by_rank, sizeof mine));
+        for (int ring_rank = 0; ring_rank < r->ring_size; ring_rank++)
+            timings[i] = fmax(timings[i], by_rank[r->ranks[ring_rank]]);
+    }
+    RF_TRY(check_pass(r, 2));
+    RF_TRY(rf_all_sum(world, &r->wrong_words, 1, MPI_INT64_T));
+    RF_TRY(rf_all_sum(world, &sent, 1, MPI_DOUBLE));
+
+    const int blocks = (int)rf_ceil_div(traffic->tokens, RF_BLOCK_ROWS), panel = rf_panel_blocks(blocks);
+    int64_t shares = 0;
+    for (int first = 0; first < blocks; first += panel) shares += rf_min(rf_min(panel, blocks - first), r->ring_size);
+    traffic->message_bytes = sent / (double)(shares * (r->ring_size - 1));
+    traffic->bytes_per_rank = sent / r->ring_size;
+    traffic->seconds = timings[rf_median_index(timings, traffic->repeats)];
+    traffic->wrong_words = r->wrong_words;
+    return RF_OK;
+}
+
+rf_status rf_time_traffic(rf_transport *transport, const int *order, int ring_size, rf_traffic *traffic) {
+    rf_world *world = transport->world;
+    seeded_ring r = {.transport = transport,
+                     .ranks = order,
+                     .ring_size = ring_size,
+                     .senders = ring_size,
+                     .prompt.tokens = traffic->tokens,
+                     .row_bytes = (size_t)traffic->row_bytes};
+    double *seconds = NULL;
+    rf_status status = rf_agree(world, RF_NEW(seconds, (int64_t)traffic->repeats + world->size));
+    if (status == RF_OK) status = rf_agree(world, open_ring(&r));
+    if (status == RF_OK) {
+        status = measure_traffic(&r, seconds, seconds + traffic->repeats, traffic);
+        if (status != RF_OK) world->broken = true;
+    }
+    close_ring(&r);
+    free(seconds);
     return status;
 }

@@ -1,4 +1,4 @@
-/* Testing each link of the ring by itself, through the job's own transport. */
+/* Known data through the job's own transport, with no compute: over each link by itself, or round a whole ring. */
 #ifndef RF_DIST_LINKS_H
 #define RF_DIST_LINKS_H
 
@@ -25,5 +25,19 @@ rf_status rf_panel_link_test(rf_transport *transport, rf_link_test *test);
  * unless the world breaks, and wrong bytes are no failure. order, links: [world size, which is at least 2], by ring
  * rank. */
 rf_status rf_test_links(rf_transport *transport, const int *order, rf_link_test test, rf_link *links);
+
+/* A layer's traffic: a prompt's rows go round in the panels that a prefill would use. */
+typedef struct {
+    int tokens, repeats;
+    int row_bytes; /* a multiple of 8 */
+
+    /* Set by rf_time_traffic, for one pass. */
+    double message_bytes, bytes_per_rank; /* means, of a step's send and of all that a rank sends */
+    double seconds;                       /* the median of the slowest rank's */
+    int64_t wrong_words;                  /* of 8 bytes, on all ranks, in a pass before the timed ones and one after */
+} rf_traffic;
+
+/* The ring is the first ring_size ranks of `order`. Collective over the world, with statuses as above. */
+rf_status rf_time_traffic(rf_transport *transport, const int *order, int ring_size, rf_traffic *traffic);
 
 #endif

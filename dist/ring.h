@@ -42,7 +42,7 @@ rf_status rf_ring_wait_for(rf_ring *ring, int64_t marks);
 /* Waits until the device has done all that is queued, and leaves the timeline idle. */
 rf_status rf_ring_drain(rf_ring *ring);
 
-/* Between passes: reads device memory once all that is queued has run, under the ring's deadline. */
+/* Reads device memory once all that is queued has run, under the ring's deadline. */
 rf_status rf_ring_fetch(rf_ring *ring, void *host, const void *from, size_t bytes);
 
 /* Between passes: rf_group_share, with the time until all ranks have come counted as waiting. Collective. */

@@ -4,12 +4,12 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "dist/links.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
 #include "launch/plan/cluster.h"
-#include "launch/study/traffic.h"
 #include "model/checkpoint/hub.h"
 #include "model/rates.h"
 #include "runtime/engine.h"
@@ -38,7 +38,7 @@ static rf_status measure_link(survey *s, const rf_config *config) {
     const int blocks = device->on_host ? 32 : 1024;
     rf_traffic traffic = {
         .tokens = blocks * RF_BLOCK_ROWS, .repeats = 1, .row_bytes = (int)rf_kv_row_bytes(config, device->dtype)};
-    RF_TRY(rf_time_traffic(s->engine, &traffic));
+    RF_TRY(rf_time_traffic(s->engine->transport, s->engine->ring_order, s->engine->ring_size, &traffic));
     if (traffic.wrong_words > 0) return rf_fail("the ring spoils data. Run `ringfill doctor`.");
     const int64_t steps = rf_ceil_div(blocks, rf_panel_blocks(blocks)) * (s->engine->ring_size - 1);
     s->link = (double)steps * traffic.message_bytes / traffic.seconds;

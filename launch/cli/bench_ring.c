@@ -1,12 +1,12 @@
 #include <math.h>
 
+#include "dist/links.h"
 #include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/process.h"
 #include "launch/study/subset.h"
-#include "launch/study/traffic.h"
 
 typedef struct {
     rf_counts lengths;
@@ -59,7 +59,7 @@ static rf_status time_all(rf_engine *engine, const bench *b, rf_subsets *subsets
         rf_rank(engine, subset);
         for (int i = 0; i < b->lengths.count; i++) {
             rf_traffic traffic = {.tokens = (int)b->lengths.at[i], .row_bytes = b->row_bytes, .repeats = b->repeats};
-            RF_TRY(rf_time_traffic(engine, &traffic));
+            RF_TRY(rf_time_traffic(engine->transport, engine->ring_order, engine->ring_size, &traffic));
             if (rf_process_speaks()) show(b, subset, &traffic);
             wrong += traffic.wrong_words;
         }

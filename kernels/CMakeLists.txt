@@ -13,6 +13,9 @@ endif()
 add_library(rf_reference STATIC reference.c)
 target_link_libraries(rf_reference PUBLIC rf_base)
 
+add_library(rf_problem STATIC problem.c)
+target_link_libraries(rf_problem PUBLIC rf_device rf_reference PRIVATE OpenMP::OpenMP_C)
+
 # rf_cpu and rf_cuda fill the table of operations.
 add_subdirectory(cpu)
 if(RINGFILL_HAS_CUDA)

@@ -1,10 +1,8 @@
 #include "model/rates.h"
 
-#include <math.h>
-
 #include "base/clock.h"
-#include "base/random.h"
 #include "base/sizes.h"
+#include "kernels/problem.h"
 
 /* The MLP stands for all of a layer's products, at a width that keeps one round short. */
 enum { WIDEST_MLP = 4096, CPU_BLOCKS = 16, GPU_BLOCKS = 64 };
@@ -13,12 +11,12 @@ typedef struct {
     rf_device *device;
     const rf_config *config;
     int most_blocks;
-    rf_tensor x, normed, q, out, kv, gate, up, widen, narrow;
+    rf_problem attention; /* its queries follow its keys, so every pair is visible */
+    rf_tensor x, normed, gate, up, widen, narrow;
     float *gain;
-    rf_block *blocks; /* the keys', then the queries' */
 } trial;
 
-static size_t carve(trial *t, void *base) {
+static size_t lay_out(trial *t, void *base) {
     const rf_config *config = t->config;
     const rf_dtype dtype = t->device->dtype;
     const rf_dtype weight_type = t->device->on_host ? RF_BF16 : dtype;
@@ -26,26 +24,21 @@ static size_t carve(trial *t, void *base) {
     rf_arena arena = {base, 0};
     t->x = rf_arena_matrix(&arena, RF_F32, rows, config->hidden);
     t->normed = rf_arena_matrix(&arena, dtype, rows, config->hidden);
-    t->q = rf_arena_matrix(&arena, dtype, rows, (int64_t)config->heads * config->head_dim);
-    t->out = rf_arena_matrix(&arena, dtype, rows, t->q.cols);
-    t->kv = rf_arena_matrix(&arena, dtype, rows, (int64_t)2 * config->kv_heads * config->head_dim);
     t->gate = rf_arena_matrix(&arena, dtype, rows, mlp);
     t->up = rf_arena_matrix(&arena, dtype, rows, mlp);
     t->widen = rf_arena_matrix(&arena, weight_type, mlp, config->hidden);
     t->narrow = rf_arena_matrix(&arena, weight_type, config->hidden, mlp);
     t->gain = rf_arena_take(&arena, (size_t)config->hidden * sizeof(float));
-    t->blocks = rf_arena_take(&arena, 2 * (size_t)t->most_blocks * sizeof(rf_block));
     return arena.used;
 }
 
 /* Zeros would flatter a GPU, which then draws less power. A short random run is doubled until it fills the tensor. */
-static rf_status randomize(rf_device *device, rf_tensor tensor, float spread) {
+static rf_status randomize(rf_device *device, rf_tensor tensor, float deviation) {
     enum { RUN = 1021 };
-    float values[RUN], converted[RUN];
-    for (int i = 0; i < RUN; i++) values[i] = spread * rf_random_normal(0, (uint64_t)i);
-    rf_convert(converted, tensor.dtype, values, RF_F32, RUN);
+    float values[RUN];
+    rf_draw(rf_matrix(values, tensor.dtype, 1, RUN), 0, deviation, 1);
     const int64_t width = (int64_t)rf_dtype_bytes(tensor.dtype), bytes = tensor.rows * tensor.cols * width;
-    RF_TRY(device->ops->upload(device, tensor.data, converted, (size_t)rf_min(bytes, RUN * width)));
+    RF_TRY(device->ops->upload(device, tensor.data, values, (size_t)rf_min(bytes, RUN * width)));
     for (int64_t done = RUN * width; done < bytes; done *= 2)
         RF_TRY(device->ops->copy(device, RF_COMPUTE, (char *)tensor.data + done, tensor.data,
                                  (size_t)rf_min(done, bytes - done)));
@@ -54,14 +47,8 @@ static rf_status randomize(rf_device *device, rf_tensor tensor, float spread) {
 
 static rf_status fill(const trial *t) {
     rf_device *device = t->device;
-    rf_block blocks[2 * GPU_BLOCKS];
-    for (int i = 0; i < 2 * t->most_blocks; i++)
-        blocks[i] = (rf_block){0, i * RF_BLOCK_ROWS, RF_BLOCK_ROWS, i % t->most_blocks * RF_BLOCK_ROWS, 0};
-    RF_TRY(device->ops->upload(device, t->blocks, blocks, 2 * (size_t)t->most_blocks * sizeof *blocks));
     RF_TRY(device->ops->fill(device, t->gain, 1, (size_t)t->config->hidden));
     RF_TRY(randomize(device, t->x, 1));
-    RF_TRY(randomize(device, t->q, 1));
-    RF_TRY(randomize(device, t->kv, 1));
     RF_TRY(randomize(device, t->widen, 1e-2F));
     return randomize(device, t->narrow, 1e-2F);
 }
@@ -70,18 +57,9 @@ static rf_status fill(const trial *t) {
 typedef rf_status round_of_work(const trial *t, int blocks, double *operations);
 
 static rf_status attend(const trial *t, int blocks, double *operations) {
-    const int dim = t->config->head_dim;
-    const rf_attention call = {
-        .head_dim = dim,
-        .scale = 1 / sqrtf((float)dim),
-        .q = rf_split_heads(t->q, dim),
-        .k = rf_split_heads(rf_cols(t->kv, 0, t->kv.cols / 2), dim),
-        .v = rf_split_heads(rf_cols(t->kv, t->kv.cols / 2, t->kv.cols / 2), dim),
-        .queries = {t->blocks + t->most_blocks, blocks},
-        .keys = {t->blocks, blocks},
-        .span = RF_ALL_TILES,
-        .out = rf_split_heads(t->out, dim),
-    };
+    rf_attention call = t->attention.call;
+    call.queries.count = call.keys.count = blocks;
+    call.counts = NULL;
     *operations = rf_layer_work(t->config).per_pair * pow(blocks * RF_BLOCK_ROWS, 2);
     return t->device->ops->attend(t->device, &call);
 }
@@ -114,8 +92,10 @@ static rf_status measure(const trial *t, round_of_work *work, double budget, dou
     double operations = 0, seconds = 0, all_operations = 0, all_seconds = 0;
     int blocks = 1;
     RF_TRY(time_round(t, work, blocks, &operations, &seconds));
-    do RF_TRY(time_round(t, work, blocks *= 2, &operations, &seconds));
-    while (blocks < t->most_blocks && seconds < budget / 16);
+    do {
+        blocks *= 2;
+        RF_TRY(time_round(t, work, blocks, &operations, &seconds));
+    } while (blocks < t->most_blocks && seconds < budget / 16);
     while (all_seconds < budget) {
         RF_TRY(time_round(t, work, blocks, &operations, &seconds));
         all_operations += operations;
@@ -128,12 +108,21 @@ static rf_status measure(const trial *t, round_of_work *work, double budget, dou
 rf_status rf_measure_rates(rf_device *device, const rf_config *config, double seconds, rf_capability *capability) {
     const size_t peak = device->peak_bytes;
     trial t = {.device = device, .config = config, .most_blocks = device->on_host ? CPU_BLOCKS : GPU_BLOCKS};
+    const int rows = t.most_blocks * RF_BLOCK_ROWS;
+    const rf_problem_shape shape = {.heads = config->heads,
+                                    .kv_heads = config->kv_heads,
+                                    .head_dim = config->head_dim,
+                                    .keys = rows,
+                                    .first_query = rows,
+                                    .queries = rows};
     rf_buffer buffer;
-    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, carve(&t, NULL), &buffer));
-    carve(&t, buffer.data);
-    rf_status status = fill(&t);
+    RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, lay_out(&t, NULL), &buffer));
+    lay_out(&t, buffer.data);
+    rf_status status = rf_problem_open(device, shape, &t.attention);
+    if (status == RF_OK) status = fill(&t);
     if (status == RF_OK) status = measure(&t, attend, 0.4 * seconds, &capability->attention);
     if (status == RF_OK) status = measure(&t, project, 0.4 * seconds, &capability->projection);
+    rf_problem_close(&t.attention);
     rf_device_free(device, &buffer);
     device->peak_bytes = peak > device->bytes_held ? peak : device->bytes_held;
     return status;

@@ -6,8 +6,9 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "base/text.h"
 #include "kernels/cpu/peak.h"
-#include "launch/cli/bench_problem.h"
+#include "launch/cli/bench_cases.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/options.h"
 #include "runtime/devices.h"
@@ -29,7 +30,7 @@ typedef struct {
     json_t *results;
 
     /* Of the shape in hand. */
-    rf_bench_problem problem;
+    rf_problem problem;
     rf_bench_case cases[CASES_MOST];
     int case_count;
     rf_buffer product;
@@ -85,10 +86,12 @@ static int shape_count(const options *o) {
 }
 
 /* The three lists pair up entry by entry, and a list of one serves every shape. */
-static rf_bench_shape shape_at(const options *o, int index, int64_t length) {
-    return (rf_bench_shape){(int)length, (int)o->heads.at[index % o->heads.count],
-                            (int)o->kv_heads.at[index % o->kv_heads.count],
-                            (int)o->head_dims.at[index % o->head_dims.count]};
+static rf_problem_shape shape_at(const options *o, int index, int64_t length) {
+    return (rf_problem_shape){.heads = (int)o->heads.at[index % o->heads.count],
+                              .kv_heads = (int)o->kv_heads.at[index % o->kv_heads.count],
+                              .head_dim = (int)o->head_dims.at[index % o->head_dims.count],
+                              .keys = (int)length,
+                              .queries = (int)length};
 }
 
 /* The defaults are SmolLM2-135M's shape on the CPU, and Llama-3.1-8B's on a GPU. */
@@ -102,7 +105,7 @@ static rf_status settle_shapes(options *o, bool on_host) {
         if (counts[i] != 1 && counts[i] != shape_count(o))
             return rf_refuse("--heads, --kv-heads and --head-dim pair up. Give each one value, or %d.", shape_count(o));
     for (int i = 0; i < shape_count(o); i++) {
-        const rf_bench_shape shape = shape_at(o, i, 0);
+        const rf_problem_shape shape = shape_at(o, i, 0);
         if (shape.head_dim != 64 && shape.head_dim != 128)
             return rf_refuse("--head-dim is 64 or 128, not %d.", shape.head_dim);
         if (shape.heads % shape.kv_heads != 0)
@@ -112,11 +115,23 @@ static rf_status settle_shapes(options *o, bool on_host) {
     return RF_OK;
 }
 
+static rf_status check_fit(rf_device *device, rf_problem_shape shape) {
+    const double head = (double)shape.keys * shape.head_dim * (double)rf_dtype_bytes(device->dtype);
+    const double inputs = head * (shape.heads + 2.0 * shape.kv_heads); /* of which the host keeps a copy */
+    const double needed = (device->on_host ? 2 : 1) * inputs + head * shape.heads;
+    double left;
+    RF_TRY(device->ops->memory_left(device, &left));
+    if (needed <= left) return RF_OK;
+    const rf_label size = rf_byte_size((uint64_t)fmin(needed, 0x1p63));
+    return rf_refuse("%d tokens with %d heads of %d need %s of memory, and %s is free. Lower --length or --heads.",
+                     shape.keys, shape.heads, shape.head_dim, size.text, rf_byte_size((uint64_t)left).text);
+}
+
 static rf_status stop_clock(const bench *b, double *seconds) {
     const rf_device_ops *ops = b->device->ops;
     rf_tile_counts unused;
     RF_TRY(ops->record(b->device, RF_COMPUTE, b->stop));
-    RF_TRY(ops->download(b->device, &unused, b->problem.counts.data, sizeof unused)); /* which waits for the queue */
+    RF_TRY(ops->download(b->device, &unused, b->problem.call.counts, sizeof unused)); /* which waits for the queue */
     return ops->elapsed(b->device, b->start, b->stop, seconds);
 }
 
@@ -155,7 +170,7 @@ static double sort_for_median(double *values, int count) {
 static rf_status report(const bench *b, int index) {
     static const char *const modes[] = {"dense", "gate", "list", "panels"};
     const rf_bench_case *c = &b->cases[index];
-    const rf_bench_shape s = b->problem.shape;
+    const rf_problem_shape s = b->problem.shape;
     const int rounds = b->flags.repeats;
     double *sorted = seconds_of(b, b->case_count);
     for (int r = 0; r < rounds; r++) sorted[r] = seconds_of(b, 0)[r] / seconds_of(b, index)[r];
@@ -167,7 +182,7 @@ static rf_status report(const bench *b, int index) {
     if (!b->flags.json) {
         char name[32];
         snprintf(name, sizeof name, "%s %.0d", modes[c->mode], c->panel); /* which prints nothing for 0 */
-        printf("%7d %3d/%-3d %4d  %-10s %5.1f%% %10.3f %6.1f%% %8.3f %6.1f%% %7.2fx %8.1e %8.1e\n", s.length, s.heads,
+        printf("%7d %3d/%-3d %4d  %-10s %5.1f%% %10.3f %6.1f%% %8.3f %6.1f%% %7.2fx %8.1e %8.1e\n", s.keys, s.heads,
                s.kv_heads, s.head_dim, name, 100 * kept, 1e3 * median, 100 * (most - least) / median, 1e-12 * rate,
                100 * rate / b->peak, speedup, c->error, c->error_bound);
         fflush(stdout);
@@ -175,7 +190,7 @@ static rf_status report(const bench *b, int index) {
     }
     json_t *tiles = json_pack("{sI sI}", "scored", (json_int_t)c->tiles.scored, "kept", (json_int_t)c->tiles.kept);
     json_t *seconds = json_pack("{sf sf sf}", "median", median, "min", least, "max", most);
-    json_t *result = json_pack("{si si si si ss sf si so so sf sf sf sf sf sf}", "length", s.length, "heads", s.heads,
+    json_t *result = json_pack("{si si si si ss sf si so so sf sf sf sf sf sf}", "length", s.keys, "heads", s.heads,
                                "kv_heads", s.kv_heads, "head_dim", s.head_dim, "mode", modes[c->mode], "share",
                                c->share, "panel", c->panel, "tiles", tiles, "seconds", seconds, "tflops", 1e-12 * rate,
                                "peak_tflops", 1e-12 * b->peak, "share_of_peak", rate / b->peak, "speedup", speedup,
@@ -195,10 +210,10 @@ static void list_cases(bench *b) {
     b->case_count = (int)(next - b->cases);
 }
 
-static rf_status measure_shape(bench *b, rf_bench_shape shape) {
+static rf_status measure_shape(bench *b, rf_problem_shape shape) {
     list_cases(b);
     b->peak = 0;
-    RF_TRY(rf_bench_problem_open(b->device, shape, &b->problem));
+    RF_TRY(rf_problem_open(b->device, shape, &b->problem));
     RF_TRY(RF_NEW(b->seconds, (int64_t)(b->case_count + 1) * b->flags.repeats));
     for (int i = 0; i < b->case_count; i++) RF_TRY(rf_bench_prepare(&b->problem, &b->cases[i]));
     RF_TRY(measure_peak(b)); /* the first use of a library is slow */
@@ -206,7 +221,7 @@ static rf_status measure_shape(bench *b, rf_bench_shape shape) {
         RF_TRY(measure_peak(b));
         for (int i = 0; i < b->case_count; i++) {
             RF_TRY(b->device->ops->record(b->device, RF_COMPUTE, b->start));
-            RF_TRY(rf_bench_run(&b->problem, &b->cases[i]));
+            RF_TRY(rf_problem_attend(&b->problem, b->cases[i].call, b->cases[i].panel));
             RF_TRY(stop_clock(b, &seconds_of(b, i)[round]));
         }
     }
@@ -217,7 +232,7 @@ static rf_status measure_shape(bench *b, rf_bench_shape shape) {
 static void release_shape(bench *b) {
     for (int i = 0; i < b->case_count; i++) rf_device_free(b->device, &b->cases[i].choice);
     rf_device_free(b->device, &b->product);
-    rf_bench_problem_close(&b->problem);
+    rf_problem_close(&b->problem);
     free(b->seconds);
     b->seconds = NULL;
 }
@@ -245,8 +260,7 @@ static rf_status sweep(bench *b) {
     RF_TRY(b->device->ops->event_create(b->device, &b->start));
     RF_TRY(b->device->ops->event_create(b->device, &b->stop));
     for (int s = 0; s < shape_count(o); s++)
-        for (int l = 0; l < o->lengths.count; l++)
-            RF_TRY(rf_bench_check_fit(b->device, shape_at(o, s, o->lengths.at[l])));
+        for (int l = 0; l < o->lengths.count; l++) RF_TRY(check_fit(b->device, shape_at(o, s, o->lengths.at[l])));
     if (!o->json) print_heading(b);
     for (int s = 0; s < shape_count(o); s++) {
         for (int l = 0; l < o->lengths.count; l++) {
@@ -262,6 +276,7 @@ rf_status rf_bench_attention_command(int argc, char **argv) {
     bench b = {0};
     RF_TRY(parse(argc, argv, &b.flags));
     RF_TRY(open_device(&b.flags, &b.device));
+    b.device->host_threads = b.flags.threads;
     b.results = json_array();
     const rf_status status = sweep(&b);
     json_decref(b.results);

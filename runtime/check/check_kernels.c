@@ -1,0 +1,199 @@
+/* A device's kernels against float64. */
+#include <stdio.h>
+
+#include "base/sizes.h"
+#include "kernels/problem.h"
+#include "kernels/reference.h"
+#include "runtime/check/check.h"
+
+static void add_result(rf_kernel_results *results, const char *name, double error, double bound) {
+    rf_kernel_result *result = &results->at[results->count++];
+    *result = (rf_kernel_result){.error = error, .bound = bound};
+    snprintf(result->name, sizeof result->name, "%s", name);
+}
+
+/* ---- Attention: one block of queries, in two heads that share a KV head ---- */
+
+enum { HEADS = 2 };
+
+/* A tile of unit keys scores about 3, and raises some query's maximum. The second tile's keys are faint: it scores
+ * under 1, with a margin near -1. Each rule of the gate lies well between the two. */
+static const float FAINT = 0.2F, THRESHOLDS[HEADS] = {1.5F, 1.5F}, LAMBDA = 0.7F;
+
+/* thresholds: the device's copy of THRESHOLDS, or NULL. */
+static rf_status check_rule(rf_problem *problem, const char *rule, const float *thresholds, float lambda,
+                            rf_kernel_results *results) {
+    rf_device *device = problem->device;
+    rf_attention call = problem->call;
+    rf_tile_counts counted;
+    call.gate = (rf_gate){.thresholds = thresholds, .blocks = 1, .lambda = lambda};
+    RF_TRY(rf_problem_reset(problem));
+    RF_TRY(rf_problem_attend(problem, call, call.keys.count));
+    RF_TRY(device->ops->download(device, &counted, call.counts, sizeof counted));
+
+    rf_attention reference = problem->host;
+    rf_tile_counts expected = {0, 0};
+    rf_errors errors = {0, 0};
+    reference.gate = (rf_gate){.thresholds = thresholds ? THRESHOLDS : NULL, .blocks = 1, .lambda = lambda};
+    reference.counts = &expected;
+    for (int head = 0; head < HEADS; head++) RF_TRY(rf_problem_compare(problem, reference, head, &errors));
+    if (counted.scored != expected.scored || counted.kept != expected.kept) errors.kernel = INFINITY;
+
+    char name[sizeof results->at->name];
+    snprintf(name, sizeof name, "%s attention, head dim %d", rule, call.head_dim);
+    add_result(results, name, errors.kernel, rf_error_bound(device->dtype, errors.rounded));
+    return RF_OK;
+}
+
+rf_status rf_check_attention(rf_device *device, int head_dim, int rows, int earlier, rf_kernel_results *results) {
+    const int first = earlier * RF_BLOCK_ROWS;
+    const rf_problem_shape shape = {.heads = HEADS,
+                                    .kv_heads = 1,
+                                    .head_dim = head_dim,
+                                    .keys = first + rows,
+                                    .first_query = first,
+                                    .queries = rows,
+                                    .faint = FAINT};
+    rf_problem problem;
+    rf_buffer thresholds = {0};
+    rf_status status = rf_problem_open(device, shape, &problem);
+    if (status == RF_OK) status = rf_device_copy_of(device, THRESHOLDS, sizeof THRESHOLDS, &thresholds);
+    if (status == RF_OK) status = check_rule(&problem, "dense", NULL, 0, results);
+    if (status == RF_OK) status = check_rule(&problem, "gated", thresholds.data, 0, results);
+    if (status == RF_OK) status = check_rule(&problem, "BLASST", NULL, LAMBDA, results);
+    rf_device_free(device, &thresholds);
+    rf_problem_close(&problem);
+    return status;
+}
+
+/* ---- The other operations, each against its formula ---- */
+
+enum { WIDTH = 64, HALF = WIDTH / 2, FARTHEST_POSITION = 1000000 };
+static const float EPS = 1e-5F;
+
+typedef struct {
+    rf_tensor wide, gain, x, up, weight, angles; /* inputs */
+    int32_t *ids, *positions;
+    double *frequencies;
+    rf_tensor embedded, normed, projected, rotated, gated, scores; /* outputs */
+} operands;
+
+static operands lay_out(rf_arena *arena, rf_dtype dtype, int rows) {
+    operands in;
+    rf_tensor *const in_fp32[] = {&in.wide, &in.angles, &in.embedded};
+    rf_tensor *const in_dtype[] = {&in.x, &in.up, &in.normed, &in.projected, &in.rotated, &in.gated};
+    for (size_t i = 0; i < RF_COUNT(in_fp32); i++) *in_fp32[i] = rf_arena_matrix(arena, RF_F32, rows, WIDTH);
+    for (size_t i = 0; i < RF_COUNT(in_dtype); i++) *in_dtype[i] = rf_arena_matrix(arena, dtype, rows, WIDTH);
+    in.gain = rf_arena_matrix(arena, RF_F32, 1, WIDTH);
+    in.weight = rf_arena_matrix(arena, dtype, WIDTH, WIDTH);
+    in.scores = rf_arena_matrix(arena, RF_F32, rows, 1);
+    in.ids = rf_arena_take(arena, (size_t)rows * sizeof *in.ids);
+    in.positions = rf_arena_take(arena, (size_t)rows * sizeof *in.positions);
+    in.frequencies = rf_arena_take(arena, HALF * sizeof *in.frequencies);
+    return in;
+}
+
+static void fill(const operands *in) {
+    rf_draw(in->wide, 1, 3, 1);
+    rf_draw(in->gain, 2, 1, 1);
+    rf_draw(in->up, 3, 1, 1);
+    rf_draw(in->weight, 4, 0.125F, 1);
+    const rf_tensor copies_of_x[] = {in->x, in->rotated, in->gated}; /* the last two are changed in place */
+    for (size_t i = 0; i < RF_COUNT(copies_of_x); i++) rf_draw(copies_of_x[i], 5, 1, 1);
+    for (int row = 0; row < in->x.rows; row++) {
+        in->ids[row] = 7 * row % WIDTH;
+        in->positions[row] = FARTHEST_POSITION / (row + 1);
+    }
+    for (int c = 0; c < HALF; c++) in->frequencies[c] = pow(1e4, -(double)c / HALF);
+}
+
+static rf_status run(rf_device *device, const operands *in) {
+    const rf_device_ops *ops = device->ops;
+    RF_TRY(ops->embed(device, in->embedded, in->weight, in->ids));
+    RF_TRY(ops->rms_norm(device, in->normed, in->wide, in->gain.data, EPS));
+    RF_TRY(ops->linear(device, in->projected, in->x, in->weight, NULL, false));
+    RF_TRY(ops->rope_angles(device, in->angles, in->positions, in->frequencies, 1));
+    RF_TRY(ops->rope(device, in->rotated, in->angles, NULL, EPS));
+    RF_TRY(ops->swiglu(device, in->gated, in->up));
+    return ops->log_probs(device, in->scores.data, in->wide, in->ids);
+}
+
+typedef double formula(const operands *in, int row, int col);
+
+static double embedding(const operands *in, int row, int col) { return rf_element(in->weight, in->ids[row], col); }
+
+static double norm(const operands *in, int row, int col) {
+    double squares = 0;
+    for (int c = 0; c < WIDTH; c++) squares += pow(rf_element(in->wide, row, c), 2);
+    return rf_element(in->wide, row, col) / sqrt(squares / WIDTH + EPS) * rf_element(in->gain, 0, col);
+}
+
+static double projection(const operands *in, int row, int col) {
+    double sum = 0;
+    for (int c = 0; c < WIDTH; c++) sum += rf_element(in->x, row, c) * rf_element(in->weight, col, c);
+    return sum;
+}
+
+static double rotation(const operands *in, int row, int col) {
+    const double angle = in->positions[row] * in->frequencies[col % HALF];
+    const double partner = col < HALF ? -rf_element(in->x, row, col + HALF) : rf_element(in->x, row, col - HALF);
+    return rf_element(in->x, row, col) * cos(angle) + partner * sin(angle);
+}
+
+static double swiglu(const operands *in, int row, int col) {
+    const double gate = rf_element(in->x, row, col);
+    return gate / (1 + exp(-gate)) * rf_element(in->up, row, col);
+}
+
+static double log_probability(const operands *in, int row, int col) {
+    (void)col;
+    double sum = 0;
+    for (int c = 0; c < WIDTH; c++) sum += exp(rf_element(in->wide, row, c));
+    return rf_element(in->wide, row, in->ids[row]) - log(sum);
+}
+
+/* The bound comes from the most that rounding to the output's type can change the largest value. */
+static void compare(const operands *in, const char *name, rf_tensor out, formula *expected_at,
+                    rf_kernel_results *results) {
+    double error = 0, largest = 0;
+    for (int row = 0; row < out.rows; row++) {
+        for (int col = 0; col < out.cols; col++) {
+            const double expected = expected_at(in, row, col);
+            error = fmax(error, rf_error_of(rf_element(out, row, col), expected));
+            largest = fmax(largest, fabs(expected));
+        }
+    }
+    const int bits = out.dtype == RF_F32 ? 24 : out.dtype == RF_F16 ? 11 : 8;
+    add_result(results, name, error, rf_error_bound(out.dtype, ldexp(largest, -bits)));
+}
+
+/* The operands lie alike in `host` and in `memory`. */
+static rf_status check_operations(rf_device *device, int rows, char *host, rf_buffer memory,
+                                  rf_kernel_results *results) {
+    const operands in = lay_out(&(rf_arena){host, 0}, device->dtype, rows);
+    const operands on_device = lay_out(&(rf_arena){memory.data, 0}, device->dtype, rows);
+    fill(&in);
+    RF_TRY(device->ops->upload(device, memory.data, host, memory.bytes));
+    RF_TRY(run(device, &on_device));
+    RF_TRY(device->ops->download(device, host, memory.data, memory.bytes));
+    compare(&in, "the embedding", in.embedded, embedding, results);
+    compare(&in, "RMSNorm", in.normed, norm, results);
+    compare(&in, "the projection", in.projected, projection, results);
+    compare(&in, "RoPE", in.rotated, rotation, results);
+    compare(&in, "SwiGLU", in.gated, swiglu, results);
+    compare(&in, "log softmax", in.scores, log_probability, results);
+    return RF_OK;
+}
+
+rf_status rf_check_operations(rf_device *device, int rows, rf_kernel_results *results) {
+    rf_arena count = {0};
+    lay_out(&count, device->dtype, rows);
+    rf_buffer memory;
+    char *host = NULL;
+    rf_status status = rf_device_alloc(device, RF_DEVICE_MEMORY, count.used, &memory);
+    if (status == RF_OK) status = RF_NEW(host, memory.bytes);
+    if (status == RF_OK) status = check_operations(device, rows, host, memory, results);
+    rf_device_free(device, &memory);
+    free(host);
+    return status;
+}

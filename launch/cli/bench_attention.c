@@ -1,6 +1,5 @@
 /* Times the attention kernel alone. Each round runs the peak and every case of a shape once, so that a change in the
  * machine's load or clock falls on all of them alike. */
-#include <jansson.h>
 #include <omp.h>
 #include <stdio.h>
 #include <string.h>
@@ -11,6 +10,7 @@
 #include "launch/cli/bench_cases.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/options.h"
+#include "launch/cli/output.h"
 #include "runtime/devices.h"
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     options flags;
     rf_device *device;
     rf_event *start, *stop;
-    json_t *results;
+    rf_output out;
 
     /* Of the shape in hand. */
     rf_problem problem;
@@ -167,9 +167,10 @@ static double sort_for_median(double *values, int count) {
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
-static rf_status report(const bench *b, int index) {
+static void show_case(bench *b, int index) {
     static const char *const modes[] = {"dense", "gate", "list", "panels"};
     const rf_bench_case *c = &b->cases[index];
+    const char *mode = modes[c->mode];
     const rf_problem_shape s = b->problem.shape;
     const int rounds = b->flags.repeats;
     double *sorted = seconds_of(b, b->case_count);
@@ -179,23 +180,28 @@ static rf_status report(const bench *b, int index) {
     const double median = sort_for_median(sorted, rounds), least = sorted[0], most = sorted[rounds - 1];
     const double rate = c->operations / median, kept = (double)c->tiles.kept / (double)b->cases[0].tiles.kept;
 
-    if (!b->flags.json) {
-        char name[32];
-        snprintf(name, sizeof name, "%s %.0d", modes[c->mode], c->panel); /* which prints nothing for 0 */
-        printf("%7d %3d/%-3d %4d  %-10s %5.1f%% %10.3f %6.1f%% %8.3f %6.1f%% %7.2fx %8.1e %8.1e\n", s.keys, s.heads,
-               s.kv_heads, s.head_dim, name, 100 * kept, 1e3 * median, 100 * (most - least) / median, 1e-12 * rate,
-               100 * rate / b->peak, speedup, c->error, c->error_bound);
-        fflush(stdout);
-        return RF_OK;
-    }
     json_t *tiles = json_pack("{sI sI}", "scored", (json_int_t)c->tiles.scored, "kept", (json_int_t)c->tiles.kept);
     json_t *seconds = json_pack("{sf sf sf}", "median", median, "min", least, "max", most);
-    json_t *result = json_pack("{si si si si ss sf si so so sf sf sf sf sf sf}", "length", s.keys, "heads", s.heads,
-                               "kv_heads", s.kv_heads, "head_dim", s.head_dim, "mode", modes[c->mode], "share",
-                               c->share, "panel", c->panel, "tiles", tiles, "seconds", seconds, "tflops", 1e-12 * rate,
-                               "peak_tflops", 1e-12 * b->peak, "share_of_peak", rate / b->peak, "speedup", speedup,
-                               "error", c->error, "error_bound", c->error_bound);
-    return json_array_append_new(b->results, result) == 0 ? RF_OK : rf_fail("cannot write a result as JSON");
+    const rf_cell row[] = {
+        {"length", rf_as_integer(s.keys), "length", 7},
+        {"heads", rf_value_as(json_integer(s.heads), "%d/%d", s.heads, s.kv_heads), "heads", 6},
+        {"kv_heads", rf_as_integer(s.kv_heads), NULL, 0},
+        {"head_dim", rf_as_integer(s.head_dim), "dim", 3},
+        {"mode", rf_value_as(json_string(mode), c->panel ? "%s %d" : "%s", mode, c->panel), "case", -10},
+        {"share", rf_as_json(json_real(c->share)), NULL, 0},
+        {"panel", rf_as_integer(c->panel), NULL, 0},
+        {"tiles", rf_value_as(tiles, "%.1f%%", 100 * kept), "kept", 6},
+        {"seconds", rf_value_as(seconds, "%.3f", 1e3 * median), "median ms", 9},
+        {NULL, rf_value_as(NULL, "%.1f%%", 100 * (most - least) / median), "spread", 6},
+        {"tflops", rf_value_as(json_real(1e-12 * rate), "%.3f", 1e-12 * rate), "TFLOP/s", 7},
+        {"peak_tflops", rf_as_json(json_real(1e-12 * b->peak)), NULL, 0},
+        {"share_of_peak", rf_value_as(json_real(rate / b->peak), "%.1f%%", 100 * rate / b->peak), "of peak", 7},
+        {"speedup", rf_value_as(json_real(speedup), "%.2fx", speedup), "speedup", 7},
+        {"error", rf_value_as(json_real(c->error), "%.1e", c->error), "error", 7},
+        {"error_bound", rf_value_as(json_real(c->error_bound), "%.1e", c->error_bound), "bound", 7},
+        {0},
+    };
+    rf_output_row(&b->out, "results", row);
 }
 
 static void list_cases(bench *b) {
@@ -225,7 +231,7 @@ static rf_status measure_shape(bench *b, rf_problem_shape shape) {
             RF_TRY(stop_clock(b, &seconds_of(b, i)[round]));
         }
     }
-    for (int i = 0; i < b->case_count; i++) RF_TRY(report(b, i));
+    for (int i = 0; i < b->case_count; i++) show_case(b, i);
     return RF_OK;
 }
 
@@ -237,21 +243,15 @@ static void release_shape(bench *b) {
     b->seconds = NULL;
 }
 
-static void print_heading(const bench *b) {
-    printf("%s, %s, %s kernel", b->device->name, rf_dtype_name(b->device->dtype), b->device->kernel);
-    if (b->device->on_host) printf(", threads: %d", b->flags.threads);
-    printf(", rounds: %d\n%7s %7s %4s  %-10s %6s %10s %7s %8s %7s %8s %8s %8s\n", b->flags.repeats, "length", "heads ",
-           "dim", "case", "kept", "median ms", "spread", "TFLOP/s", "of peak", "speedup", "error", "bound");
-}
-
-static rf_status print_json(const bench *b) {
-    json_t *all =
-        json_pack("{si ss ss ss ss si si sO}", "schema", 1, "device", b->device->on_host ? "cpu" : "cuda", "name",
-                  b->device->name, "dtype", rf_dtype_name(b->device->dtype), "kernel", b->device->kernel, "threads",
-                  b->flags.threads, "repeats", b->flags.repeats, "results", b->results);
-    const bool written = json_dumpf(all, stdout, JSON_REAL_PRECISION(6)) == 0 && putchar('\n') != EOF;
-    json_decref(all);
-    return written ? RF_OK : rf_fail("cannot write the results to standard output");
+static void show_device(bench *b) {
+    const rf_device *device = b->device;
+    const char *dtype = rf_dtype_name(device->dtype);
+    rf_output_fields(&b->out, "{ss ss ss ss si si s[]}", "device", device->on_host ? "cpu" : "cuda", "name",
+                     device->name, "dtype", dtype, "kernel", device->kernel, "threads", b->flags.threads, "repeats",
+                     b->flags.repeats, "results");
+    rf_output_text(&b->out, "%s, %s, %s kernel", device->name, dtype, device->kernel);
+    if (device->on_host) rf_output_text(&b->out, ", threads: %d", b->flags.threads);
+    rf_output_text(&b->out, ", rounds: %d\n", b->flags.repeats);
 }
 
 static rf_status sweep(bench *b) {
@@ -261,7 +261,7 @@ static rf_status sweep(bench *b) {
     RF_TRY(b->device->ops->event_create(b->device, &b->stop));
     for (int s = 0; s < shape_count(o); s++)
         for (int l = 0; l < o->lengths.count; l++) RF_TRY(check_fit(b->device, shape_at(o, s, o->lengths.at[l])));
-    if (!o->json) print_heading(b);
+    show_device(b);
     for (int s = 0; s < shape_count(o); s++) {
         for (int l = 0; l < o->lengths.count; l++) {
             const rf_status status = measure_shape(b, shape_at(o, s, o->lengths.at[l]));
@@ -269,7 +269,7 @@ static rf_status sweep(bench *b) {
             RF_TRY(status);
         }
     }
-    return o->json ? print_json(b) : RF_OK;
+    return RF_OK;
 }
 
 rf_status rf_bench_attention_command(int argc, char **argv) {
@@ -277,9 +277,8 @@ rf_status rf_bench_attention_command(int argc, char **argv) {
     RF_TRY(parse(argc, argv, &b.flags));
     RF_TRY(open_device(&b.flags, &b.device));
     b.device->host_threads = b.flags.threads;
-    b.results = json_array();
-    const rf_status status = sweep(&b);
-    json_decref(b.results);
+    b.out = rf_output_open(b.flags.json);
+    const rf_status status = rf_output_close(&b.out, sweep(&b));
     if (b.start) b.device->ops->event_destroy(b.device, b.start);
     if (b.stop) b.device->ops->event_destroy(b.device, b.stop);
     b.device->ops->close(b.device);

@@ -1,27 +1,19 @@
 #include <stdio.h>
 
-#include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
 #include "launch/study/study.h"
 #include "launch/study/table.h"
-
-static rf_status print_as_json(rf_engine *engine, rf_study_options *study, rf_table *table) {
-    const rf_status status = rf_study(engine, study, table);
-    /* What was measured is worth having after a failure too. */
-    if (table->count > 0) RF_TRY(rf_console_json(json_pack("{si so}", "schema", 1, "rows", rf_table_json(table))));
-    return status;
-}
 
 static void print_row(const rf_row *row, void *printer) {
     rf_study_print(printer, row, NULL);
     fflush(stdout);
 }
 
-static rf_status print_as_text(rf_engine *engine, rf_study_options *study, rf_table *table) {
-    rf_study_printer printer = {0};
+/* Rows are printed as they come, so their columns are made wide enough beforehand. */
+static void fit_columns(rf_study_printer *printer, const rf_study_options *study) {
     rf_row row;
     rf_row_clear(&rf_study_format, &row);
     row.tokens = 0;
@@ -30,12 +22,23 @@ static rf_status print_as_text(rf_engine *engine, rf_study_options *study, rf_ta
         for (int i = 0; i < study->attention_count; i++) {
             row.subset = subset.text;
             row.attention = study->attentions[i];
-            rf_study_fit(&printer, &row);
+            rf_study_fit(printer, &row);
         }
     }
-    study->on_row = print_row;
+}
+
+static rf_status run_study(rf_engine *engine, rf_study_options *study, rf_table *table, bool as_json) {
+    rf_study_printer printer = {0};
+    fit_columns(&printer, study);
+    study->on_row = as_json ? NULL : print_row;
     study->context = &printer;
-    return rf_study(engine, study, table);
+    const rf_status status = rf_study(engine, study, table);
+    if (table->count == 0) return status;
+
+    rf_output out = rf_output_open(as_json); /* what was measured is worth having after a failure too */
+    rf_output_fields(&out, "{so}", "rows", rf_table_json(table));
+    RF_TRY(rf_output_close(&out, RF_OK));
+    return status;
 }
 
 static rf_status set_warmups(const char *flag, const char *text, void *target) {
@@ -87,7 +90,7 @@ rf_status rf_bench_prefill_command(int argc, char **argv) {
     rf_engine *engine = NULL;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
     rf_table table = {.format = &rf_study_format};
-    status = (flags.json ? print_as_json : print_as_text)(engine, &study, &table);
+    status = run_study(engine, &study, &table, flags.json);
     rf_table_free(&table);
     rf_close(engine);
     return status;

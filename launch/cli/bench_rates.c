@@ -6,8 +6,8 @@
 #include "base/sizes.h"
 #include "dist/links.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
 #include "launch/plan/cluster.h"
 #include "model/checkpoint/hub.h"
@@ -18,7 +18,7 @@ typedef struct {
     rf_engine *engine;
     rf_device_kind *ranks; /* by rank */
     double link;           /* bytes per second */
-} survey;
+} measurements;
 
 static rf_status measure_self(const rf_engine *engine, const rf_config *config, double seconds, rf_device_kind *mine) {
     rf_device *device = engine->device;
@@ -33,7 +33,7 @@ static rf_status measure_self(const rf_engine *engine, const rf_config *config, 
 }
 
 /* With a layer's own traffic, in which all links are busy at once and every step pays for its handshake. */
-static rf_status measure_link(survey *s, const rf_config *config) {
+static rf_status measure_link(measurements *s, const rf_config *config) {
     const rf_device *device = s->engine->device;
     const int blocks = device->on_host ? 32 : 1024;
     rf_traffic traffic = {
@@ -45,7 +45,7 @@ static rf_status measure_link(survey *s, const rf_config *config) {
     return RF_OK;
 }
 
-static rf_status measure(survey *s, const rf_options *options, double seconds) {
+static rf_status measure(measurements *s, const rf_options *options, double seconds) {
     rf_world *world = &s->engine->world;
     rf_path folder;
     rf_config config;
@@ -63,7 +63,7 @@ static bool alike(const rf_device_kind *a, const rf_device_kind *b) {
 }
 
 /* Neighbours on the ring that are alike make one kind, with their mean rates. Returns how many they are. */
-static int merge_ranks(const survey *s, int first, rf_device_kind *kind) {
+static int merge_ranks(const measurements *s, int first, rf_device_kind *kind) {
     const int *order = s->engine->ring_order;
     int count = 1;
     for (*kind = s->ranks[order[first]]; first + count < s->engine->world.size; count++) {
@@ -81,7 +81,7 @@ static void add_flag(json_t *flags, const char *name, json_t *value) {
     json_array_append_new(flags, value);
 }
 
-static json_t *plan_flags(const survey *s) {
+static json_t *plan_flags(const measurements *s) {
     const int ring_size = s->engine->world.size;
     json_t *flags = json_array(), *cluster = json_string("");
     for (int ring_rank = 0, count = 0; ring_rank < ring_size; ring_rank += count) {
@@ -102,13 +102,13 @@ static json_t *plan_flags(const survey *s) {
     return flags;
 }
 
-static rf_status print(const survey *s, bool as_json) {
+static rf_status show(const measurements *s, bool as_json) {
+    rf_output out = rf_output_open(as_json);
     json_t *flags = plan_flags(s);
-    if (as_json) return rf_console_json(json_pack("{si so}", "schema", 1, "flags", flags));
     for (size_t i = 0; i < json_array_size(flags); i++)
-        printf("%s%c", json_string_value(json_array_get(flags, i)), i % 2 ? '\n' : ' ');
-    json_decref(flags);
-    return RF_OK;
+        rf_output_text(&out, i % 2 ? "%s\n" : "%s ", json_string_value(json_array_get(flags, i)));
+    rf_output_fields(&out, "{so}", "flags", flags);
+    return rf_output_close(&out, RF_OK);
 }
 
 rf_status rf_bench_rates_command(int argc, char **argv) {
@@ -121,10 +121,10 @@ rf_status rf_bench_rates_command(int argc, char **argv) {
                             {flags.model, own, flags.engine}};
     RF_TRY(rf_process_agree(usage.command, rf_parse_flags(&usage, argc, argv)));
 
-    survey s = {0};
+    measurements s = {0};
     RF_TRY(rf_engine_open_bare(MPI_COMM_WORLD, &flags.options, &s.engine));
     rf_status status = rf_engine_conclude(s.engine, measure(&s, &flags.options, seconds));
-    if (status == RF_OK && rf_process_speaks()) status = print(&s, flags.json);
+    if (status == RF_OK) status = show(&s, flags.json);
     free(s.ranks);
     rf_close(s.engine);
     return status;

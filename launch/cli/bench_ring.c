@@ -1,10 +1,7 @@
-#include <math.h>
-
 #include "dist/links.h"
-#include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
 #include "launch/study/subset.h"
 
@@ -12,24 +9,25 @@ typedef struct {
     rf_counts lengths;
     rf_list subsets;
     int row_bytes, repeats;
-    json_t *rows; /* NULL for a table */
 } bench;
 
-static void show(const bench *b, const rf_subset *subset, const rf_traffic *t) {
+static void show(rf_output *out, const rf_subset *subset, const rf_traffic *t) {
     const double bandwidth = t->bytes_per_rank / t->seconds;
-    if (b->rows) {
-        json_array_append_new(
-            b->rows,
-            json_pack("{ss si si ss si sf sf sf so sI}", "subset", subset->name.text, "ranks", subset->ring_size,
-                      "hosts", subset->hosts, "devices", subset->devices, "tokens", t->tokens, "message_bytes",
-                      t->message_bytes, "bytes_per_rank", t->bytes_per_rank, "seconds", t->seconds, "bytes_per_second",
-                      rf_json_number(bandwidth), "wrong_words", (json_int_t)t->wrong_words));
-        return;
-    }
-    printf("%10s %11s %11s %10.3f %14.2f %6s  %s\n", rf_grouped(t->tokens).text,
-           rf_byte_size((uint64_t)t->message_bytes).text, rf_byte_size((uint64_t)t->bytes_per_rank).text,
-           1e3 * t->seconds, bandwidth / 1e9, rf_grouped(t->wrong_words).text, subset->devices);
-    fflush(stdout);
+    const rf_label message = rf_byte_size((uint64_t)t->message_bytes), sent = rf_byte_size((uint64_t)t->bytes_per_rank);
+    const rf_cell row[] = {
+        {"subset", rf_as_name(subset->name.text), NULL, 0},
+        {"ranks", rf_as_integer(subset->ring_size), NULL, 0},
+        {"hosts", rf_as_integer(subset->hosts), NULL, 0},
+        {"tokens", rf_as_count(t->tokens), "tokens", 10},
+        {"message_bytes", rf_value_as(json_real(t->message_bytes), "%s", message.text), "message", 10},
+        {"bytes_per_rank", rf_value_as(json_real(t->bytes_per_rank), "%s", sent.text), "rank sends", 10},
+        {"seconds", rf_value_as(json_real(t->seconds), "%.3f", 1e3 * t->seconds), "ms", 9},
+        {"bytes_per_second", rf_value_as(rf_json_number(bandwidth), "%.2f", bandwidth / 1e9), "GB/s per rank", 13},
+        {"wrong_words", rf_as_count(t->wrong_words), "wrong", 5},
+        {"devices", rf_as_name(subset->devices), "ranks", -1},
+        {0},
+    };
+    rf_output_row(out, "rows", row);
 }
 
 static rf_status check_flags(rf_engine *engine, const bench *b, rf_subsets *subsets) {
@@ -47,28 +45,22 @@ static rf_status check_flags(rf_engine *engine, const bench *b, rf_subsets *subs
     return RF_OK;
 }
 
-static rf_status time_all(rf_engine *engine, const bench *b, rf_subsets *subsets) {
+static rf_status time_all(rf_engine *engine, const bench *b, rf_subsets *subsets, rf_output *out, int64_t *wrong) {
     RF_TRY(check_flags(engine, b, subsets));
     const char *transport = engine->transport->ops->name;
-    if (rf_process_speaks() && !b->rows)
-        printf("one layer's keys and values, at %s a token, over %s\n%10s %11s %11s %10s %14s %6s  %s\n",
-               rf_byte_size((uint64_t)b->row_bytes).text, transport, "tokens", "message", "rank sends", "ms",
-               "GB/s per rank", "wrong", "ranks");
-    int64_t wrong = 0;
+    rf_output_fields(out, "{ss si s[]}", "transport", transport, "row_bytes", b->row_bytes, "rows");
+    rf_output_text(out, "one layer's keys and values, at %s a token, over %s\n",
+                   rf_byte_size((uint64_t)b->row_bytes).text, transport);
     for (const rf_subset *subset = subsets->at; subset < subsets->at + subsets->count; subset++) {
         rf_rank(engine, subset);
         for (int i = 0; i < b->lengths.count; i++) {
             rf_traffic traffic = {.tokens = (int)b->lengths.at[i], .row_bytes = b->row_bytes, .repeats = b->repeats};
             RF_TRY(rf_time_traffic(engine->transport, engine->ring_order, engine->ring_size, &traffic));
-            if (rf_process_speaks()) show(b, subset, &traffic);
-            wrong += traffic.wrong_words;
+            show(out, subset, &traffic);
+            *wrong += traffic.wrong_words;
         }
     }
-    if (rf_process_speaks() && b->rows)
-        RF_TRY(rf_console_json(json_pack("{si ss si sO}", "schema", 1, "transport", transport, "row_bytes",
-                                         b->row_bytes, "rows", b->rows)));
-    if (wrong == 0) return RF_OK;
-    return rf_fail("the ring delivered %s wrong words. `ringfill doctor` names the link.", rf_grouped(wrong).text);
+    return RF_OK;
 }
 
 rf_status rf_bench_ring_command(int argc, char **argv) {
@@ -95,9 +87,12 @@ rf_status rf_bench_ring_command(int argc, char **argv) {
     rf_engine *engine = NULL;
     rf_subsets subsets = {0};
     RF_TRY(rf_engine_open_bare(MPI_COMM_WORLD, &flags.options, &engine));
-    b.rows = flags.json ? json_array() : NULL;
-    const rf_status status = rf_engine_conclude(engine, time_all(engine, &b, &subsets));
-    json_decref(b.rows);
+    rf_output out = rf_output_open(flags.json);
+    int64_t wrong = 0;
+    rf_status status = rf_output_close(&out, rf_engine_conclude(engine, time_all(engine, &b, &subsets, &out, &wrong)));
+    if (status == RF_OK && wrong > 0)
+        status =
+            rf_fail("the ring delivered %s wrong words. `ringfill doctor` names the link.", rf_grouped(wrong).text);
     rf_subsets_close(engine, &subsets);
     rf_close(engine);
     return status;

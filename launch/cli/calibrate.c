@@ -1,47 +1,43 @@
 #include <string.h>
 
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
 
-static json_t *tuned_json(const rf_calibrate_result *result) {
-    if (result->held_out == 0) return json_null();
+static json_t *show_tuned(const rf_output *out, const rf_calibrate_result *r) {
+    rf_output_text(out, "tuned        %.0f%% of dense attention's work\n", 100 * r->attention_work);
+    rf_output_text(out, "its loss     %.2f%% in perplexity and %.2f%% in retrieval, on %d held-out sample%s\n",
+                   100 * r->perplexity_loss, 100 * r->retrieval_loss, r->held_out, r->held_out > 1 ? "s" : "");
     json_t *layers = json_array();
-    for (const char *spec = result->tuned; *spec; spec += strcspn(spec, " "), spec += strspn(spec, " "))
-        json_array_append_new(layers, json_stringn(spec, strcspn(spec, " ")));
-    return json_pack("{si sf sf sf so}", "held_out", result->held_out, "perplexity_loss", result->perplexity_loss,
-                     "retrieval_loss", result->retrieval_loss, "attention_work", result->attention_work, "layers",
-                     layers);
+    for (const char *spec = r->tuned; *spec; spec += strspn(spec, " ")) {
+        const size_t length = strcspn(spec, " ");
+        rf_output_text(out, "  layer %-3zu  %.*s\n", json_array_size(layers), (int)length, spec);
+        json_array_append_new(layers, json_stringn(spec, length));
+        spec += length;
+    }
+    return json_pack("{si sf sf sf so}", "held_out", r->held_out, "perplexity_loss", r->perplexity_loss,
+                     "retrieval_loss", r->retrieval_loss, "attention_work", r->attention_work, "layers", layers);
 }
 
-static rf_status print_json(const rf_calibrate_result *result) {
+static rf_status show_result(const rf_calibrate_result *r, bool as_json) {
+    rf_output out = rf_output_open(as_json);
+    rf_output_fields(&out, "{si si sf}", "samples", r->samples, "length", r->length, "seconds", r->seconds);
+    rf_output_text(&out, "samples      %d, of up to %s tokens, in %.1f s\n", r->samples, rf_grouped(r->length).text,
+                   r->seconds);
+
     json_t *keep = json_array();
-    for (int i = 0; i < result->level_count; i++) json_array_append_new(keep, json_integer(result->keep[i]));
-    return rf_console_json(json_pack("{si so? ss si si so sf so}", "schema", 1, "path", json_string(result->path),
-                                     "hash", result->hash, "samples", result->samples, "length", result->length, "keep",
-                                     keep, "seconds", result->seconds, "tuned", tuned_json(result)));
-}
-
-static void print_tuned(const rf_calibrate_result *result) {
-    printf("tuned        %.0f%% of dense attention's work\n", 100 * result->attention_work);
-    printf("its loss     %.2f%% in perplexity and %.2f%% in retrieval, on %d held-out sample%s\n",
-           100 * result->perplexity_loss, 100 * result->retrieval_loss, result->held_out,
-           result->held_out > 1 ? "s" : "");
-    int layer = 0;
-    for (const char *spec = result->tuned; *spec; spec += strcspn(spec, " "), spec += strspn(spec, " "))
-        printf("  layer %-3d  %.*s\n", layer++, (int)strcspn(spec, " "), spec);
-}
-
-static rf_status print_text(const rf_calibrate_result *result) {
-    printf("samples      %d, of up to %s tokens, in %.1f s\n", result->samples, rf_grouped(result->length).text,
-           result->seconds);
-    printf("keep         ");
-    for (int i = 0; i < result->level_count; i++) printf("%s%d", i > 0 ? ", " : "", result->keep[i]);
-    putchar('\n');
-    if (result->held_out > 0) print_tuned(result);
-    printf("calibration  %s (%s)\n", result->path, result->hash);
-    return RF_OK;
+    rf_output_text(&out, "keep         ");
+    for (int i = 0; i < r->level_count; i++) {
+        json_array_append_new(keep, json_integer(r->keep[i]));
+        rf_output_text(&out, "%s%d", i > 0 ? ", " : "", r->keep[i]);
+    }
+    rf_output_text(&out, "\n");
+    json_t *tuned = r->held_out > 0 ? show_tuned(&out, r) : json_null();
+    rf_output_fields(&out, "{so so so? ss}", "keep", keep, "tuned", tuned, "path", json_string(r->path), "hash",
+                     r->hash);
+    rf_output_text(&out, "calibration  %s (%s)\n", r->path, r->hash);
+    return rf_output_close(&out, RF_OK);
 }
 
 rf_status rf_calibrate_command(int argc, char **argv) {
@@ -71,7 +67,7 @@ rf_status rf_calibrate_command(int argc, char **argv) {
     rf_calibrate_result result;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
     rf_status status = rf_calibrate(engine, &job, &result);
-    if (status == RF_OK && rf_process_speaks()) status = flags.json ? print_json(&result) : print_text(&result);
+    if (status == RF_OK && rf_process_speaks()) status = show_result(&result, flags.json);
     rf_close(engine);
     return status;
 }

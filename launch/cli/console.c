@@ -112,23 +112,3 @@ void rf_console_answer(const char *piece, void *user) {
         fputs(piece, stdout);
     fflush(stdout);
 }
-
-rf_status rf_console_json(json_t *object) {
-    char *text = json_dumps(object, JSON_REAL_PRECISION(10));
-    json_decref(object);
-    if (!text) return rf_fail("cannot build the JSON result.");
-    for (const char *next = text; *next;) {
-        int32_t code = 0;
-        const int length = rf_next_character(next, &code);
-        if (rf_is_control(code))
-            printf("\\u%04X", (unsigned)code);
-        else
-            fwrite(next, 1, (size_t)length, stdout);
-        next += length;
-    }
-    putchar('\n');
-    free(text);
-    return RF_OK;
-}
-
-json_t *rf_json_number(double value) { return isfinite(value) ? json_real(value) : json_null(); }

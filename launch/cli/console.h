@@ -2,8 +2,6 @@
 #ifndef RF_LAUNCH_CLI_CONSOLE_H
 #define RF_LAUNCH_CLI_CONSOLE_H
 
-#include <jansson.h>
-
 #include "base/text.h"
 
 /* From here on, the first failure to write standard output is remembered, so no command need check what it prints. */
@@ -23,12 +21,5 @@ void rf_console_name(const char *text);
 
 /* Prints a piece of an answer at once. A terminal gets ? for each character that would give it an order. */
 void rf_console_answer(const char *piece, void *user);
-
-/* Prints an object on one line, with its control characters escaped, and releases it. NULL stands for one that could
- * not be built. */
-rf_status rf_console_json(json_t *object);
-
-/* null for NaN and infinity, which JSON lacks. */
-json_t *rf_json_number(double value);
 
 #endif

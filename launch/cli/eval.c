@@ -2,10 +2,10 @@
 
 #include <errno.h>
 
-#include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
 
 typedef struct {
@@ -47,11 +47,10 @@ static void init(eval_flags *f) {
 /* What was measured is worth having after a failure too. */
 static rf_status print(const rf_eval_result *result, bool as_json) {
     if (result->rows.count == 0) return RF_OK;
-    if (as_json)
-        return rf_console_json(
-            json_pack("{si so sO*}", "schema", 1, "rows", rf_table_json(&result->rows), "answers", result->answers));
-    rf_eval_print(&result->rows);
-    return RF_OK;
+    rf_output out = rf_output_open(as_json);
+    rf_output_fields(&out, "{so sO*}", "rows", rf_table_json(&result->rows), "answers", result->answers);
+    if (out.as_text) rf_eval_print(&result->rows);
+    return rf_output_close(&out, RF_OK);
 }
 
 static rf_status evaluate(rf_eval *test, const rf_usage *usage, eval_flags *f, int argc, char **argv) {

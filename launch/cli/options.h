@@ -3,6 +3,7 @@
 #define RF_LAUNCH_CLI_OPTIONS_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "ringfill/status.h"
@@ -57,5 +58,18 @@ rf_flag_setter rf_add_text;    /* rf_texts, one each time that the flag is given
 static inline rf_flag rf_encoding_flag(const char **name) {
     return (rf_flag){"--encoding", "NAME", rf_set_text, (void *)name, "of text files, as iconv names it (UTF-8)"};
 }
+
+/* Items apart by commas, from all the times that a flag was given. */
+typedef struct {
+    bool given;
+    char text[2048];
+} rf_list;
+
+rf_flag_setter rf_add_items; /* rf_list */
+
+static inline const char *rf_list_text(const rf_list *list) { return list->given ? list->text : NULL; }
+
+/* Takes a flag out of a shared table. */
+void rf_drop_flag(rf_flag *table, const char *name);
 
 #endif

@@ -1,14 +1,14 @@
 #include "launch/plan/plan.h"
 
-#include <stdio.h>
-
+#include "base/sizes.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
-#include "launch/cli/plan_batch.h"
+#include "launch/cli/output.h"
 #include "model/checkpoint/checkpoint.h"
 #include "model/checkpoint/hub.h"
 #include "model/sparse/sparsity.h"
+#include "runtime/input/prompt.h"
 
 enum { MOST_TOKENS = 32 << 20 };
 static const double STATED_LINK = 25, STEP_LATENCY = 20e-6; /* GB/s, seconds */
@@ -17,69 +17,67 @@ static const rf_device_kind *kind_at(const rf_plan *plan, int rank) {
     return &plan->cluster->kinds[plan->cluster->kind_of[rank]];
 }
 
-static const char *bound_by(const rf_plan *plan) { return rf_links_set_the_time(plan) ? "links" : "compute"; }
-
-static rf_status print_json(const rf_plan *plan) {
-    const char *refusal = plan->too_long[0] ? plan->too_long : plan->misfit[0] ? plan->misfit : NULL;
-    json_t *ranks = json_array(), *rates = json_object();
+/* What every plan opens with. Returns the rates by kind. */
+static json_t *show_cluster(rf_output *out, const rf_plan *plan) {
+    json_t *rates = json_object();
+    rf_output_fields(out, "{sb si}", "predicted", true, "ranks", plan->job.ring_size);
+    rf_output_text(out, "These are predictions, not measurements.\n");
+    rf_output_text(out, "\n");
     for (int rank = 0; rank < plan->job.ring_size; rank++) {
         const rf_device_kind *kind = kind_at(plan, rank);
-        const rf_rank_time time = plan->times[rank];
+        if (json_object_get(rates, kind->name)) continue;
         json_object_set_new(rates, kind->name,
                             json_pack("{sf sf sf}", "attention", kind->attention, "projection", kind->projection,
                                       "memory", kind->memory));
-        json_array_append_new(ranks, json_pack("{si ss si sI sf sf}", "rank", rank, "device", kind->name, "tokens",
-                                               plan->schedule.shapes[rank].own_rows, "peak_bytes",
-                                               (json_int_t)rf_planned_bytes(plan, rank), "compute_seconds",
-                                               time.compute, "wait_seconds", time.end - time.compute));
+        rf_output_text(out, "%-12s attention %g TFLOP/s, projections %g TFLOP/s, %g GiB (%s)\n", kind->name,
+                       kind->attention, kind->projection, kind->memory, kind->given ? "from --rates" : "assumed");
     }
-    return rf_console_json(json_pack(
-        "{si sb si si ss sf sf sb ss? s{sf sf} sf ss so sf so}", "schema", 1, "predicted", true, "tokens",
-        plan->prompt.tokens, "ranks", plan->job.ring_size, "layout", rf_layout_names[plan->job.layout], "scored",
-        plan->scored, "kept", plan->kept, "fits", !refusal, "refusal", refusal, "seconds", "prefill", plan->seconds,
-        "on_free_links", plan->seconds_on_free_links, "tokens_per_second", plan->prompt.tokens / plan->seconds,
-        "bound_by", bound_by(plan), "rates", rates, "link", plan->link.bytes_per_second / 1e9, "per_rank", ranks));
+    if (plan->job.ring_size > 1) rf_output_text(out, "links        %g GB/s\n", plan->link.bytes_per_second / 1e9);
+    rf_output_text(out, "\n");
+    return rates;
 }
 
-void rf_print_rates(const rf_plan *plan) {
-    puts("These are predictions, not measurements.\n");
-    bool shown[RF_MOST_KINDS] = {false};
-    for (int rank = 0; rank < plan->job.ring_size; rank++) {
-        const rf_device_kind *kind = kind_at(plan, rank);
-        if (!shown[plan->cluster->kind_of[rank]])
-            printf("%-12s attention %g TFLOP/s, projections %g TFLOP/s, %g GiB (%s)\n", kind->name, kind->attention,
-                   kind->projection, kind->memory, kind->given ? "from --rates" : "assumed");
-        shown[plan->cluster->kind_of[rank]] = true;
-    }
-    if (plan->job.ring_size > 1) printf("links        %g GB/s\n", plan->link.bytes_per_second / 1e9);
+/* And ends with. */
+static rf_status show_fit(rf_output *out, const rf_plan *plan) {
+    const char *refusal = plan->too_long[0] ? plan->too_long : plan->misfit;
+    rf_output_fields(out, "{sb ss?}", "fits", !refusal[0], "refusal", refusal[0] ? refusal : NULL);
+    rf_output_text(out, "memory       %s\n", plan->misfit[0] ? plan->misfit : "it fits");
+    if (plan->too_long[0]) rf_output_text(out, "length       past the model's limit, so `run` refuses it\n");
+    return rf_output_close(out, RF_OK);
 }
 
-static rf_status print_text(const rf_plan *plan) {
-    rf_print_rates(plan);
-    printf("\n%4s  %-12s %11s %10s %10s %10s\n", "rank", "device", "tokens", "memory", "compute", "wait");
+/* ---- One prompt ---- */
+
+static rf_status show_prompt(const rf_plan *plan, bool as_json) {
+    rf_output out = rf_output_open(as_json);
+    json_t *rates = show_cluster(&out, plan);
+    rf_output_fields(&out, "{so sf ss sf sf s[]}", "rates", rates, "link", plan->link.bytes_per_second / 1e9, "layout",
+                     rf_layout_names[plan->job.layout], "scored", plan->scored, "kept", plan->kept, "per_rank");
     for (int rank = 0; rank < plan->job.ring_size; rank++) {
         const rf_rank_time time = plan->times[rank];
-        printf("%4d  %-12s %11s %10s %8.2f s %8.2f s\n", rank, kind_at(plan, rank)->name,
-               rf_grouped(plan->schedule.shapes[rank].own_rows).text, rf_byte_size(rf_planned_bytes(plan, rank)).text,
-               time.compute, time.end - time.compute);
+        const rf_cell row[] = {
+            {"rank", rf_as_integer(rank), "rank", 4},
+            {"device", rf_as_name(kind_at(plan, rank)->name), "device", -12},
+            {"tokens", rf_as_count(plan->schedule.shapes[rank].own_rows), "tokens", 10},
+            {"peak_bytes", rf_as_bytes(rf_planned_bytes(plan, rank)), "memory", 9},
+            {"compute_seconds", rf_as_seconds(time.compute), "compute", 9},
+            {"wait_seconds", rf_as_seconds(time.end - time.compute), "wait", 9},
+            {0},
+        };
+        rf_output_row(&out, "per_rank", row);
     }
-    printf("\nprefill      %.2f s for %s tokens, set by %s", plan->seconds, rf_grouped(plan->prompt.tokens).text,
-           bound_by(plan));
-    if (rf_links_set_the_time(plan)) printf("; compute alone would take %.2f s", plan->seconds_on_free_links);
-    printf("\nmemory       %s\n", plan->misfit[0] ? plan->misfit : "it fits");
-    if (plan->too_long[0]) puts("length       past the model's limit, so `run` refuses it");
-    return RF_OK;
-}
 
-static rf_status check_request(const rf_plan *plan, int length, const rf_job_flags *flags) {
-    if ((length > 0) + flags->input_count != 1 || length > MOST_TOKENS)
-        return rf_refuse(
-            "give either a prompt's --length, up to 32M tokens, or one input, such as --prompt-file or "
-            "--batch.");
-    if (plan->scored > 1) return rf_refuse("--scored is a share of the tiles, such as 0.25, and at most 1.");
-    if (plan->kept > plan->scored)
-        return rf_refuse("--kept is a share of the tiles, such as 0.25, and at most 1 or --scored.");
-    return RF_OK;
+    const int tokens = plan->prompt.tokens;
+    const char *bound_by = rf_links_set_the_time(plan) ? "links" : "compute";
+    rf_output_fields(&out, "{si s{sf sf} sf ss}", "tokens", tokens, "seconds", "prefill", plan->seconds,
+                     "on_free_links", plan->seconds_on_free_links, "tokens_per_second", tokens / plan->seconds,
+                     "bound_by", bound_by);
+    rf_output_text(&out, "\nprefill      %.2f s for %s tokens, set by %s", plan->seconds, rf_grouped(tokens).text,
+                   bound_by);
+    if (rf_links_set_the_time(plan))
+        rf_output_text(&out, "; compute alone would take %.2f s", plan->seconds_on_free_links);
+    rf_output_text(&out, "\n");
+    return show_fit(&out, plan);
 }
 
 static rf_status show_prompt_plan(rf_plan *plan, const char *folder, int length, rf_job_flags *flags) {
@@ -92,7 +90,99 @@ static rf_status show_prompt_plan(rf_plan *plan, const char *folder, int length,
         rf_console_say(rf_last_error(), NULL);
     }
     RF_TRY(rf_plan_make(plan));
-    return flags->json ? print_json(plan) : print_text(plan);
+    return show_prompt(plan, flags->json);
+}
+
+/* ---- A batch: the tasks that `run` would choose, and how the other groupings compare ---- */
+
+enum { GROUPINGS = RF_PER_RANK + 1 };
+
+typedef struct {
+    rf_prompts prompts;
+    rf_sequence *sequences;
+    rf_batch_plan batch_plans[GROUPINGS];
+} planned_batch;
+
+static int64_t tokens_of(const rf_batch_plan *batch_plan, const rf_task *task) {
+    const rf_sequence *first = batch_plan->sequences + task->first;
+    const rf_sharing sharing = {.scored = batch_plan->job.outputs.logprobs};
+    int64_t tokens = first->tokens;
+    for (const rf_sequence *s = first + 1; s < first + task->count; s++)
+        tokens += s->tokens - rf_shared_blocks(s - 1, s, sharing) * RF_BLOCK_ROWS;
+    return tokens;
+}
+
+static void show_task(rf_output *out, const planned_batch *b, const rf_task *task) {
+    const rf_batch_plan *chosen = &b->batch_plans[RF_FLEXIBLE];
+    const rf_sequence *sequences = chosen->sequences + task->first;
+    const int first = task->first_ring_rank, last = first + task->ring_size - 1;
+    json_t *ids = json_array();
+    for (int i = 0; i < task->count; i++)
+        json_array_append_new(ids, json_string(b->prompts.at[sequences[i].request].id));
+    const rf_cell row[] = {
+        {"first_rank", rf_as_integer(first), NULL, 0},
+        {"ranks", rf_value_as(json_integer(task->ring_size), last > first ? "%d-%d" : "%d", first, last), "ranks", 11},
+        {NULL, rf_value_as(NULL, "%d", task->count), "requests", 8},
+        {"tokens", rf_as_count(tokens_of(chosen, task)), "tokens", 10},
+        {"start", rf_as_seconds(task->start), "start", 9},
+        {"end", rf_as_seconds(task->end), "end", 9},
+        {"requests", rf_value_as(ids, "%s", b->prompts.at[sequences[0].request].id), "first request", -1},
+        {0},
+    };
+    rf_output_row(out, "tasks", row);
+}
+
+static rf_status show_batch(const rf_plan *plan, const planned_batch *b, bool as_json) {
+    const rf_batch_plan *chosen = &b->batch_plans[RF_FLEXIBLE];
+    rf_output out = rf_output_open(as_json);
+    json_decref(show_cluster(&out, plan));
+    rf_output_fields(&out, "{s[]}", "tasks");
+    for (int i = 0; i < chosen->task_count; i++) show_task(&out, b, &chosen->tasks[i]);
+
+    json_t *groupings = json_object();
+    rf_output_text(&out, "\n");
+    for (int i = 0; i < GROUPINGS; i++) {
+        json_object_set_new(groupings, rf_grouping_names[i], rf_json_number(b->batch_plans[i].seconds));
+        rf_output_text(&out, "%-12s %.2f s\n", rf_grouping_names[i], b->batch_plans[i].seconds);
+    }
+    rf_output_fields(&out, "{s{so} so}", "seconds", "prefill", rf_json_number(chosen->seconds), "groupings", groupings);
+    return show_fit(&out, plan);
+}
+
+static rf_status plan_batch(rf_plan *plan, rf_reader *reader, const rf_job_flags *flags, planned_batch *b) {
+    RF_TRY(rf_read_prompts(reader, flags->inputs, 1, &flags->truncation, (rf_cached_prefix){0}, &b->prompts));
+    RF_TRY(RF_NEW(b->sequences, b->prompts.count));
+    for (int i = 0; i < b->prompts.count; i++)
+        b->sequences[i] =
+            (rf_sequence){b->prompts.at[i].ids, (int)b->prompts.at[i].count, b->prompts.at[i].generate, i};
+    for (int i = GROUPINGS - 1; i >= RF_FLEXIBLE; i--) /* the last sets `misfit` */
+        RF_TRY(rf_plan_batch(plan, (rf_grouping)i, b->sequences, b->prompts.count, &b->batch_plans[i]));
+    return show_batch(plan, b, flags->json);
+}
+
+static rf_status show_batch_plan(rf_plan *plan, const char *folder, rf_job_flags *flags) {
+    rf_reader reader = {.folder = folder, .config = plan->job.config, .callbacks = flags->options.callbacks};
+    planned_batch b = {0};
+    rf_complete_inputs(flags, false);
+    const rf_status status = plan_batch(plan, &reader, flags, &b);
+    for (int i = 0; i < GROUPINGS; i++) rf_batch_plan_free(&b.batch_plans[i]);
+    free(b.sequences);
+    rf_prompts_free(&b.prompts);
+    rf_reader_close(&reader);
+    return status;
+}
+
+/* ---- Flags ---- */
+
+static rf_status check_request(const rf_plan *plan, int length, const rf_job_flags *flags) {
+    if ((length > 0) + flags->input_count != 1 || length > MOST_TOKENS)
+        return rf_refuse(
+            "give either a prompt's --length, up to 32M tokens, or one input, such as --prompt-file or "
+            "--batch.");
+    if (plan->scored > 1) return rf_refuse("--scored is a share of the tiles, such as 0.25, and at most 1.");
+    if (plan->kept > plan->scored)
+        return rf_refuse("--kept is a share of the tiles, such as 0.25, and at most 1 or --scored.");
+    return RF_OK;
 }
 
 static rf_status set_link(const char *flag, const char *text, void *target) {
@@ -145,7 +235,7 @@ rf_status rf_plan_command(int argc, char **argv) {
     plan.job.dtype = cluster.cpu ? RF_F32 : RF_BF16;
     plan.link = (rf_link_rate){link * 1e9, STEP_LATENCY};
 
-    const rf_status status = flags.inputs[0].batch_file ? rf_show_batch_plan(&plan, folder.text, &flags)
+    const rf_status status = flags.inputs[0].batch_file ? show_batch_plan(&plan, folder.text, &flags)
                                                         : show_prompt_plan(&plan, folder.text, length, &flags);
     rf_plan_free(&plan);
     return status;

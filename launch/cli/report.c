@@ -3,9 +3,9 @@
 
 #include "base/guard.h"
 #include "base/sizes.h"
-#include "launch/cli/bench_flags.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
+#include "launch/cli/options.h"
 #include "launch/report/figures.h"
 
 enum { STUDY, EVALUATION, TABLES };

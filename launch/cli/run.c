@@ -5,64 +5,8 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
+#include "launch/cli/output.h"
 #include "launch/cli/process.h"
-
-static json_t *request_json(const rf_request_result *request) {
-    char *line = rf_request_json(request);
-    json_t *object = line ? json_loads(line, JSON_ALLOW_NUL, NULL) : NULL;
-    free(line);
-    json_object_set_new(object, "resumed", json_boolean(request->resumed));
-    return object;
-}
-
-static json_t *rank_json(int number, const rf_rank_result *rank) {
-    return json_pack("{si ss ss si sI sf sf sI sI}", "rank", number, "host", rank->host, "device", rank->device,
-                     "threads", rank->threads, "tokens", (json_int_t)rank->tokens, "compute_seconds",
-                     rank->compute_seconds, "wait_seconds", rank->wait_seconds, "bytes_sent",
-                     (json_int_t)rank->bytes_sent, "peak_bytes", (json_int_t)rank->peak_bytes);
-}
-
-static rf_status print_json(const rf_result *r) {
-    json_t *requests = json_array();
-    json_t *ranks = json_array();
-    json_t *speeds = json_array();
-    for (int i = 0; i < r->request_count; i++) json_array_append_new(requests, request_json(&r->requests[i]));
-    for (int i = 0; i < r->rank_count; i++) {
-        json_array_append_new(ranks, rank_json(i, &r->ranks[i]));
-        json_array_append_new(speeds, rf_json_number(r->ranks[i].speed));
-    }
-    json_t *object =
-        json_pack("{si ss si ss sI ss ss ss ss so}", "schema", 1, "device", r->device, "ranks", r->rank_count,
-                  "attention", r->attention, "tokens", (json_int_t)r->tokens, "dtype", r->dtype, "kernel", r->kernel,
-                  "transport", r->transport, "layout", r->layout, "speeds", speeds);
-    json_object_set_new(object, "calibration",
-                        r->calibration
-                            ? json_pack("{so? ss}", "path", json_string(r->calibration), "hash", r->calibration_hash)
-                            : json_null());
-    json_object_set_new(object, "seconds",
-                        json_pack("{sf sf sf sf}", "load", r->load_seconds, "prefill", r->prefill_seconds, "select",
-                                  r->select_seconds, "generate", r->generate_seconds));
-    json_object_set_new(object, "cached_tokens", json_integer(r->cached_tokens));
-    json_object_set_new(object, "cached_attention",
-                        r->cached_attention ? json_string(r->cached_attention) : json_null());
-    json_object_set_new(object, "tasks", json_integer(r->task_count));
-    json_object_set_new(object, "tokens_per_second", rf_json_number((double)r->tokens / r->prefill_seconds));
-    json_object_set_new(object, "tiles",
-                        json_pack("{sI sI sI}", "causal", (json_int_t)r->tiles_causal, "scored",
-                                  (json_int_t)r->tiles_scored, "kept", (json_int_t)r->tiles_kept));
-    json_object_set_new(object, "requests", requests);
-    json_object_set_new(object, "per_rank", ranks);
-    return rf_console_json(object);
-}
-
-/* As JSON, so that a space or a line end can be seen. */
-static void print_quoted(const char *text) {
-    json_t *string = json_string(text);
-    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
-    if (quoted) rf_console_name(quoted);
-    free(quoted);
-    json_decref(string);
-}
 
 /* A window alone goes by position. Any other method that drops tiles judges a block's queries together. */
 static bool looks_ahead(const rf_result *r) {
@@ -72,91 +16,136 @@ static bool looks_ahead(const rf_result *r) {
 
 static const char LOOKING_AHEAD[] = " (a later token can change which tiles its block keeps)";
 
-static void print_request(const rf_result *result, const rf_request_result *request) {
-    printf("next token   %d%s", request->next_token, request->next_text ? " " : "");
-    print_quoted(request->next_text);
-    putchar('\n');
+/* As JSON, so that a space or a line end can be seen. */
+static void show_quoted(const rf_output *out, const char *before, const char *text) {
+    json_t *string = json_string(text);
+    char *quoted = json_dumps(string, JSON_ENCODE_ANY);
+    if (quoted) rf_output_text(out, "%s%s", before, quoted);
+    free(quoted);
+    json_decref(string);
+}
+
+static void show_tokens(rf_output *out, const rf_result *r) {
+    int64_t cut = 0, surviving = 0;
+    for (int i = 0; i < r->request_count; i++) {
+        if (r->requests[i].resumed) continue;
+        cut += r->requests[i].cut_tokens;
+        surviving += r->requests[i].surviving_tokens;
+    }
+    rf_output_fields(out, "{sI sI so?}", "tokens", (json_int_t)r->tokens, "cached_tokens", (json_int_t)r->cached_tokens,
+                     "cached_attention", json_string(r->cached_attention));
+    rf_output_text(out, "tokens       %s", rf_grouped(r->tokens).text);
+    if (cut > 0) rf_output_text(out, ", cut from %s", rf_grouped(r->tokens + cut).text);
+    if (r->cached_tokens > 0) rf_output_text(out, ", after %s cached", rf_grouped(r->cached_tokens).text);
+    if (surviving < r->tokens) rf_output_text(out, "; %s reached the last layer", rf_grouped(surviving).text);
+    rf_output_text(out, "\n");
+    if (r->cached_attention) rf_output_text(out, "cached with  %s\n", r->cached_attention);
+}
+
+static void show_work(rf_output *out, const rf_result *r) {
+    const double causal = (double)r->tiles_causal, rate = (double)r->tokens / r->prefill_seconds;
+    json_t *calibration = NULL;
+    if (r->calibration)
+        calibration = json_pack("{so? ss}", "path", json_string(r->calibration), "hash", r->calibration_hash);
+    rf_output_fields(out, "{ss so? si}", "attention", r->attention, "calibration", calibration, "tasks", r->task_count);
+    rf_output_fields(out, "{s{sI sI sI}}", "tiles", "causal", (json_int_t)r->tiles_causal, "scored",
+                     (json_int_t)r->tiles_scored, "kept", (json_int_t)r->tiles_kept);
+    rf_output_fields(out, "{s{sf sf sf sf} so}", "seconds", "load", r->load_seconds, "prefill", r->prefill_seconds,
+                     "select", r->select_seconds, "generate", r->generate_seconds, "tokens_per_second",
+                     rf_json_number(rate));
+    rf_output_fields(out, "{ss si ss ss ss ss}", "device", r->device, "ranks", r->rank_count, "dtype", r->dtype,
+                     "kernel", r->kernel, "transport", r->transport, "layout", r->layout);
+    if (r->task_count == 0) return;
+
+    rf_output_text(out, "attention    %s: of %s causal tiles, %.1f%% scored and %.1f%% kept\n", r->attention,
+                   rf_grouped((int64_t)r->tiles_causal).text, 100 * (double)r->tiles_scored / causal,
+                   100 * (double)r->tiles_kept / causal);
+    if (r->calibration) rf_output_text(out, "calibration  %s (%s)\n", r->calibration, r->calibration_hash);
+    rf_output_text(out, "prefill      %.2f s, %s tokens/s, after %.2f s of loading\n", r->prefill_seconds,
+                   rf_grouped(llround(rate)).text, r->load_seconds);
+    if (r->select_seconds > 0) rf_output_text(out, "selection    %.3f s of that\n", r->select_seconds);
+    rf_output_text(out, "ran on       %d %s rank%s, %s, %s kernel, %s\n", r->rank_count, r->device,
+                   r->rank_count > 1 ? "s" : "", r->dtype, r->kernel, r->transport);
+}
+
+/* A request's fields are those of --results-out, which the library writes. */
+static json_t *request_json(const rf_request_result *request) {
+    char *line = rf_request_json(request);
+    json_t *object = line ? json_loads(line, JSON_ALLOW_NUL, NULL) : NULL;
+    free(line);
+    json_object_set_new(object, "resumed", json_boolean(request->resumed));
+    return object;
+}
+
+static void show_answer(const rf_output *out, const rf_result *r) {
+    const rf_request_result *request = &r->requests[0];
+    const int generated = request->generated_count;
+    rf_output_text(out, "next token   %d", request->next_token);
+    show_quoted(out, " ", request->next_text);
+    rf_output_text(out, "\n");
     if (!isnan(request->perplexity))
-        printf("perplexity   %.4f%s\n", request->perplexity, looks_ahead(result) ? LOOKING_AHEAD : "");
-    if (request->generated_count == 0) return;
-    printf("generated    %d token%s in %.2f s", request->generated_count, request->generated_count > 1 ? "s" : "",
-           result->generate_seconds);
-    for (int i = 0; !request->next_text && i < request->generated_count; i++)
-        printf("%s %d", i ? "" : ":", request->generated_ids[i]);
-    putchar('\n');
+        rf_output_text(out, "perplexity   %.4f%s\n", request->perplexity, looks_ahead(r) ? LOOKING_AHEAD : "");
+    if (generated == 0) return;
+    rf_output_text(out, "generated    %d token%s in %.2f s", generated, generated > 1 ? "s" : "", r->generate_seconds);
+    for (int i = 0; !request->next_text && i < generated; i++)
+        rf_output_text(out, "%s %d", i ? "" : ":", request->generated_ids[i]);
+    rf_output_text(out, "\n");
 }
 
-static void print_requests(const rf_result *result) {
-    printf("\n%9s %10s %10s  id: answer\n", "tokens", "next token", "perplexity");
-    for (const rf_request_result *request = result->requests; request < result->requests + result->request_count;
-         request++) {
-        printf("%9s %10d ", rf_grouped(request->tokens).text, request->next_token);
-        if (isnan(request->perplexity))
-            printf("%10s  ", "-");
-        else
-            printf("%10.4f  ", request->perplexity);
-        print_quoted(request->id);
-        if (request->text[0]) fputs(": ", stdout);
-        print_quoted(request->text[0] ? request->text : NULL);
-        putchar('\n');
+/* An answer is of any length, and so no cell of a table. */
+static void show_answers(const rf_output *out, const rf_result *r) {
+    rf_output_text(out, "\n%9s %10s %10s  id: answer\n", "tokens", "next token", "perplexity");
+    for (int i = 0; i < r->request_count; i++) {
+        const rf_request_result *request = &r->requests[i];
+        const rf_value perplexity = rf_value_as(NULL, isnan(request->perplexity) ? "-" : "%.4f", request->perplexity);
+        rf_output_text(out, "%9s %10d %10s", rf_grouped(request->tokens).text, request->next_token, perplexity.text);
+        show_quoted(out, "  ", request->id);
+        if (request->text[0]) show_quoted(out, ": ", request->text);
+        rf_output_text(out, "\n");
     }
-    if (!isnan(result->requests[0].perplexity) && looks_ahead(result)) printf("perplexity%s\n", LOOKING_AHEAD);
+    if (!isnan(r->requests[0].perplexity) && looks_ahead(r)) rf_output_text(out, "perplexity%s\n", LOOKING_AHEAD);
 }
 
-static void print_ranks(const rf_result *result) {
-    printf("\n%4s  %-16s %-24s %9s %10s %9s %10s %10s\n", "rank", "host", "device", "tokens", "compute", "wait", "sent",
-           "peak");
-    for (int i = 0; i < result->rank_count; i++) {
-        const rf_rank_result *rank = &result->ranks[i];
-        printf("%4d  %-16.16s %-24.24s %9s %8.2f s %7.2f s %10s %10s\n", i, rank->host, rank->device,
-               rf_grouped(rank->tokens).text, rank->compute_seconds, rank->wait_seconds,
-               rf_byte_size(rank->bytes_sent).text, rf_byte_size(rank->peak_bytes).text);
+static void show_ranks(rf_output *out, const rf_result *r) {
+    json_t *speeds = json_array();
+    rf_output_fields(out, "{s[]}", "per_rank");
+    rf_output_text(out, "\n");
+    for (int i = 0; i < r->rank_count; i++) {
+        const rf_rank_result *rank = &r->ranks[i];
+        const rf_cell row[] = {
+            {"rank", rf_as_integer(i), "rank", 4},
+            {"host", rf_as_name(rank->host), "host", -15},
+            {"device", rf_as_name(rank->device), "device", -23},
+            {"threads", rf_as_integer(rank->threads), NULL, 0},
+            {"tokens", rf_as_count(rank->tokens), "tokens", 9},
+            {"compute_seconds", rf_as_seconds(rank->compute_seconds), "compute", 9},
+            {"wait_seconds", rf_as_seconds(rank->wait_seconds), "wait", 8},
+            {"bytes_sent", rf_as_bytes(rank->bytes_sent), "sent", 10},
+            {"peak_bytes", rf_as_bytes(rank->peak_bytes), "peak", 10},
+            {0},
+        };
+        rf_output_row(out, "per_rank", row);
+        json_array_append_new(speeds, rf_json_number(rank->speed));
     }
+    rf_output_fields(out, "{so}", "speeds", speeds);
 }
 
-static void print_work(const rf_result *r) {
-    printf("attention    %s: of %s causal tiles, %.1f%% scored and %.1f%% kept\n", r->attention,
-           rf_grouped((int64_t)r->tiles_causal).text, 100 * (double)r->tiles_scored / (double)r->tiles_causal,
-           100 * (double)r->tiles_kept / (double)r->tiles_causal);
-    if (r->calibration) {
-        printf("calibration  ");
-        rf_console_name(r->calibration);
-        printf(" (%s)\n", r->calibration_hash);
-    }
-    printf("prefill      %.2f s, %s tokens/s, after %.2f s of loading\n", r->prefill_seconds,
-           rf_grouped(llround((double)r->tokens / r->prefill_seconds)).text, r->load_seconds);
-    if (r->select_seconds > 0) printf("selection    %.3f s of that\n", r->select_seconds);
-    printf("ran on       %d %s rank%s, %s, %s kernel, %s\n", r->rank_count, r->device, r->rank_count > 1 ? "s" : "",
-           r->dtype, r->kernel, r->transport);
-}
+static rf_status show_result(const rf_result *r, bool batch, bool as_json) {
+    rf_output out = rf_output_open(as_json);
+    if (!batch && r->requests[0].text[0]) rf_output_text(&out, "\n\n"); /* after the answer, which was streamed */
+    show_tokens(&out, r);
+    show_work(&out, r);
 
-static int64_t surviving_tokens(const rf_result *r) {
-    int64_t tokens = 0;
-    for (int i = 0; i < r->request_count; i++) tokens += r->requests[i].resumed ? 0 : r->requests[i].surviving_tokens;
-    return tokens;
-}
-
-static rf_status print_text(const rf_result *r, bool batch) {
-    int64_t cut = 0;
-    for (int i = 0; i < r->request_count; i++) cut += r->requests[i].resumed ? 0 : r->requests[i].cut_tokens;
-    if (!batch && r->requests[0].text[0]) puts("\n"); /* after the answer, which was streamed */
-    printf("tokens       %s", rf_grouped(r->tokens).text);
-    if (cut > 0) printf(", cut from %s", rf_grouped(r->tokens + cut).text);
-    if (r->cached_tokens > 0) printf(", after %s cached", rf_grouped(r->cached_tokens).text);
-    if (surviving_tokens(r) < r->tokens) printf("; %s reached the last layer", rf_grouped(surviving_tokens(r)).text);
-    putchar('\n');
-    if (r->cached_attention) {
-        printf("cached with  ");
-        rf_console_name(r->cached_attention);
-        putchar('\n');
-    }
-    if (r->task_count > 0) print_work(r);
+    json_t *requests = json_array();
+    for (int i = 0; i < r->request_count && as_json; i++)
+        json_array_append_new(requests, request_json(&r->requests[i]));
+    rf_output_fields(&out, "{so}", "requests", requests);
     if (batch)
-        print_requests(r);
+        show_answers(&out, r);
     else
-        print_request(r, &r->requests[0]);
-    print_ranks(r);
-    return RF_OK;
+        show_answer(&out, r);
+    show_ranks(&out, r);
+    return rf_output_close(&out, RF_OK);
 }
 
 /* On a host that may have none of the job's GPUs. */
@@ -173,13 +162,13 @@ static rf_status check_job(const rf_job_flags *flags, const rf_run_options *job)
     RF_TRY(rf_open(MPI_COMM_WORLD, &options, &engine));
     const rf_status status = rf_run_check(engine, job, &requests, &tokens);
     rf_close(engine);
-    if (status != RF_OK || !rf_process_speaks()) return status;
-    if (flags->json)
-        return rf_console_json(
-            json_pack("{si si sI}", "schema", 1, "requests", requests, "tokens", (json_int_t)tokens));
-    printf("the job is in order: %s request%s, %s tokens\n", rf_grouped(requests).text, requests > 1 ? "s" : "",
-           rf_grouped(tokens).text);
-    return RF_OK;
+    RF_TRY(status);
+
+    rf_output out = rf_output_open(flags->json);
+    rf_output_fields(&out, "{si sI}", "requests", requests, "tokens", (json_int_t)tokens);
+    rf_output_text(&out, "the job is in order: %s request%s, %s tokens\n", rf_grouped(requests).text,
+                   requests > 1 ? "s" : "", rf_grouped(tokens).text);
+    return rf_output_close(&out, RF_OK);
 }
 
 static volatile sig_atomic_t stop;
@@ -229,8 +218,7 @@ rf_status rf_run_command(int argc, char **argv) {
     rf_result *result = NULL;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
     status = rf_run(engine, &job, &result);
-    if (status == RF_OK && rf_process_speaks())
-        status = flags.json ? print_json(result) : print_text(result, job.input.batch_file != NULL);
+    if (status == RF_OK && rf_process_speaks()) status = show_result(result, job.input.batch_file != NULL, flags.json);
     rf_result_free(result);
     rf_close(engine);
     return status;

@@ -1,0 +1,59 @@
+/* A command's result, stated once. It goes into one JSON object, which is printed at the end, or to the terminal as
+ * it comes. Only the rank that speaks prints either. */
+#ifndef RF_LAUNCH_CLI_OUTPUT_H
+#define RF_LAUNCH_CLI_OUTPUT_H
+
+#include "base/table.h"
+#include "base/text.h"
+
+typedef struct {
+    bool as_json, as_text;
+    json_t *object;    /* NULL as text, and once a part of it could not be built */
+    const char *table; /* the list that the last row went to */
+    rf_widths widths;  /* of that table */
+} rf_output;
+
+/* Begins the object with its schema. */
+rf_output rf_output_open(bool as_json);
+
+/* Prints the object on one line, unless `status` is a failure, which it passes on. */
+rf_status rf_output_close(rf_output *out, rf_status status);
+
+/* Adds the fields of an object, which is given as to json_pack. */
+void rf_output_fields(rf_output *out, const char *format, ...);
+
+/* Says some of them in words. The format may begin and end with a line end; any other control character shows as ?. */
+void rf_output_text(const rf_output *out, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* A value in both forms. */
+typedef struct {
+    json_t *json;
+    char text[512];
+} rf_value;
+
+rf_value rf_value_as(json_t *json, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* null for NaN and infinity, which JSON lacks. */
+json_t *rf_json_number(double value);
+
+static inline rf_value rf_as_json(json_t *json) { return (rf_value){.json = json}; }
+static inline rf_value rf_as_name(const char *name) { return rf_value_as(json_string(name), "%s", name); }
+static inline rf_value rf_as_integer(int n) { return rf_value_as(json_integer(n), "%d", n); }
+static inline rf_value rf_as_count(int64_t n) { return rf_value_as(json_integer(n), "%s", rf_grouped(n).text); }
+static inline rf_value rf_as_bytes(uint64_t n) {
+    return rf_value_as(json_integer((json_int_t)n), "%s", rf_byte_size(n).text);
+}
+static inline rf_value rf_as_seconds(double seconds) { return rf_value_as(rf_json_number(seconds), "%.2f s", seconds); }
+
+typedef struct {
+    const char *key; /* in the JSON; or NULL */
+    rf_value value;
+    const char *title; /* in the text; or NULL */
+    int width;         /* as for printf: at least so many columns, and aligned left if below zero */
+} rf_cell;
+
+/* Adds an object to the field `list`, which must be an array, or prints a line of a table, the first one under the
+ * titles. The cells end with {0}, and their values are released. */
+void rf_output_row(rf_output *out, const char *list, const rf_cell *cells);
+
+#endif

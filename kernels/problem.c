@@ -72,10 +72,11 @@ static void fill_blocks(rf_block_table table, int position, int rows) {
 static void fill_inputs(const rf_problem *p) {
     const int threads = (int)rf_max(p->device->host_threads, 1);
     const rf_tensor k = as_matrix(p, p->host.k);
-    rf_draw(as_matrix(p, p->host.q), 1, 1, threads);
-    rf_draw(k, 2, 1, threads);
-    if (p->shape.faint > 0) rf_draw(rf_rows(k, RF_TILE_KEYS, RF_TILE_KEYS), 3, p->shape.faint, threads);
-    rf_draw(as_matrix(p, p->host.v), 4, 1, threads);
+    uint64_t seed = 1;
+    rf_draw(as_matrix(p, p->host.q), seed++, 1, threads);
+    rf_draw(k, seed++, 1, threads);
+    if (p->shape.faint > 0) rf_draw(rf_rows(k, RF_TILE_KEYS, RF_TILE_KEYS), seed++, p->shape.faint, threads);
+    rf_draw(as_matrix(p, p->host.v), seed, 1, threads);
     fill_blocks(p->host.queries, p->shape.first_query, p->shape.queries);
     fill_blocks(p->host.keys, 0, p->shape.keys);
 }

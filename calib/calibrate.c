@@ -9,9 +9,7 @@
 #include "calib/fitters.h"
 #include "calib/tune.h"
 #include "model/sparse/store.h"
-#include "runtime/outputs.h"
-#include "runtime/reply.h"
-#include "runtime/trace.h"
+#include "runtime/pass.h"
 
 _Static_assert(RF_COUNT(((rf_calibrate_result *)NULL)->keep) == RF_MAX_LEVELS, "a result holds every level");
 
@@ -71,28 +69,36 @@ static rf_status probe_layer(void *context, rf_prefill *prefill, int layer, cons
 static void show_progress(void *context, int layers_done) {
     const calibration_job *job = context;
     const double part = (double)layers_done / job->engine->model->config.layers;
-    rf_report_progress(job->engine, "calibrate", (job->work_done + part * job->work_in_hand) / job->work);
+    rf_report_progress(job->engine->callbacks, "calibrate", (job->work_done + part * job->work_in_hand) / job->work);
+}
+
+static rf_status open_probe(void *context, rf_pass *pass) {
+    calibration_job *job = context;
+    return rf_probe_open(&pass->prefill, &job->probe);
 }
 
 static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
-    static const rf_sparsity dense;
-    rf_pass pass;
+    static const rf_method_setup dense;
     rf_label name;
     snprintf(name.text, sizeof name.text, "sample %d", job->sample + 1);
-    rf_status status =
-        rf_pass_open(job->engine, sample, &dense, (rf_outputs){.tile_scores = true, .methods = ~0U}, &pass);
-    if (status == RF_OK) status = rf_agree(&job->engine->world, rf_probe_open(&pass.prefill, &job->probe));
+    const rf_prompt_pass pass = {.ring = job->engine->ring,
+                                 .prompt = sample,
+                                 .method = &dense,
+                                 .outputs = {.tile_scores = true, .methods = ~0U},
+                                 .hooks = {.before = open_probe,
+                                           .observer = {.layer_done = take_scores,
+                                                        .progress = show_progress,
+                                                        .context = job,
+                                                        .attending = probe_layer}},
+                                 .trace = &job->trace,
+                                 .name = name.text};
     job->work_in_hand = work_of(job, sample);
     rf_fit_begin_sample(&job->fit, &job->engine->world);
-    if (status == RF_OK)
-        status = rf_pass_run(job->engine, &pass, &(rf_observer){take_scores, show_progress, job, probe_layer});
-    if (status == RF_OK) status = rf_fit_end_sample(&job->fit, &job->engine->world);
-    if (status == RF_OK) status = rf_trace_add(job->engine, &job->trace, &pass.prefill.ring.timeline, name.text);
-    rf_engine_conclude(job->engine, status);
-    job->work_done += job->work_in_hand;
+    const rf_status status = rf_prefill_prompt(job->engine, &pass, NULL);
     rf_probe_close(&job->probe);
-    rf_pass_close(&pass);
-    return status;
+    job->work_done += job->work_in_hand;
+    RF_TRY(status);
+    return rf_fit_end_sample(&job->fit, &job->engine->world);
 }
 
 static rf_status check_fit(const calibration_job *job) {
@@ -113,7 +119,7 @@ static rf_status fit_samples(calibration_job *job, int samples) {
 
     RF_TRY(rf_sums_recall(&job->kept, sums, parts));
     if (job->sample > 0)
-        rf_engine_note(job->engine, "%s holds %d of the %d samples.", job->kept.sums.text, job->sample, samples);
+        rf_note(job->engine->callbacks, "%s holds %d of the %d samples.", job->kept.sums.text, job->sample, samples);
     for (int i = 0; i < job->sample; i++) job->work_done += work_of(job, &job->samples.at[i]);
     while (job->sample < samples) {
         RF_TRY(fit_sample(job, &job->samples.at[job->sample]));
@@ -189,7 +195,7 @@ static rf_status save(calibration_job *job, const char *out, rf_calibrate_result
     if (out) {
         RF_TRY(rf_path_format(&path, "%s", out));
         RF_TRY(rf_store_replace(model, &job->fit.result, out, &other));
-        if (other.text[0]) rf_engine_note(job->engine, "the calibration that was %s is now %s.", out, other.text);
+        if (other.text[0]) rf_note(job->engine->callbacks, "the calibration that was %s is now %s.", out, other.text);
     } else {
         RF_TRY(rf_path_format(&other, "%s.new", job->stem.text));
         RF_TRY(rf_store_add(model, &job->fit.result, other.text, &path));
@@ -218,8 +224,8 @@ static rf_status calibrate(calibration_job *job, const rf_calibrate_options *opt
     RF_TRY(rf_agree(world, rf_fit_open(&engine->model->config, result->keep, result->level_count, result->length,
                                        engine->threads, &job->fit)));
     if (result->keep[0] >= (job->fit.result.blocks - 1) * RF_TILES_PER_BLOCK)
-        rf_engine_note(engine, "warning: samples of %s tokens are too short for any level to drop a tile.",
-                       rf_grouped(result->length).text);
+        rf_note(engine->callbacks, "warning: samples of %s tokens are too short for any level to drop a tile.",
+                rf_grouped(result->length).text);
 
     const double start = rf_now();
     RF_TRY(rf_agree(world, rf_fitters_open(&engine->model->config, result->samples, &job->fitters)));

@@ -41,7 +41,7 @@ static size_t carve(rf_probe *probe, void *base) {
 
 rf_status rf_probe_open(rf_prefill *prefill, rf_probe *probe) {
     rf_device *device = prefill->device;
-    *probe = (rf_probe){.prefill = prefill};
+    *probe = (rf_probe){.prefill = prefill, .device = device};
     choose_blocks(probe);
     RF_TRY(rf_device_alloc(device, RF_DEVICE_MEMORY, carve(probe, NULL), &probe->buffer));
     carve(probe, probe->buffer.data);
@@ -51,7 +51,7 @@ rf_status rf_probe_open(rf_prefill *prefill, rf_probe *probe) {
 }
 
 void rf_probe_close(rf_probe *probe) {
-    if (probe->prefill) rf_device_free(probe->prefill->device, &probe->buffer);
+    if (probe->device) rf_device_free(probe->device, &probe->buffer);
     free(probe->dense);
     free(probe->trial);
     *probe = (rf_probe){0};

@@ -10,6 +10,7 @@ enum { RF_MOST_PROBED = 16 };
 
 typedef struct {
     rf_prefill *prefill;
+    rf_device *device;
     int blocks;                   /* this rank's */
     int places[RF_MOST_PROBED];   /* of each of those among all: 0 for the sequence's last */
     int sources[RF_MOST_PROBED];  /* and among the route's queries */
@@ -32,7 +33,8 @@ typedef struct {
     bool has_dense;
 } rf_probe;
 
-/* For a prefill of one sequence. Not collective. Close the probe after a failure too. */
+/* For a prefill of one sequence. Not collective. Close the probe after a failure too; the prefill may be gone by then.
+ */
 rf_status rf_probe_open(rf_prefill *prefill, rf_probe *probe);
 void rf_probe_close(rf_probe *probe);
 

@@ -8,7 +8,7 @@
 #include "calib/ladder.h"
 #include "calib/loss.h"
 #include "calib/probe.h"
-#include "runtime/result.h"
+#include "runtime/pass.h"
 
 enum { MOST_SURVEYED = 4, MOST_TRIALS = 6 };
 
@@ -59,7 +59,8 @@ rf_status rf_hold_out(rf_prompts *samples, int *held_out) {
 static void show_progress(void *context, int layers_done) {
     const search *s = context;
     const double passes = s->surveyed_count + (1 + MOST_TRIALS) * s->judge_count;
-    rf_report_progress(s->engine, "tune", (s->passes_done + (double)layers_done / s->calibration->layers) / passes);
+    rf_report_progress(s->engine->callbacks, "tune",
+                       (s->passes_done + (double)layers_done / s->calibration->layers) / passes);
 }
 
 static rf_item step_name(const char *kind, int rungs, int sample) {
@@ -96,13 +97,21 @@ static rf_status try_candidates(void *context, rf_prefill *prefill, int layer, c
     return RF_OK;
 }
 
+static rf_status open_probe(void *context, rf_pass *pass) {
+    search *s = context;
+    return rf_probe_open(&pass->prefill, &s->probe);
+}
+
 static rf_status survey_sample(search *s, const rf_prompt *sample) {
-    rf_pass pass;
-    rf_status status = rf_pass_open(s->engine, sample, &s->setups[0].sparsity, (rf_outputs){.methods = ~0U}, &pass);
-    if (status == RF_OK) status = rf_agree(&s->engine->world, rf_probe_open(&pass.prefill, &s->probe));
-    if (status == RF_OK) status = rf_pass_run(s->engine, &pass, &(rf_observer){NULL, show_progress, s, try_candidates});
+    const rf_prompt_pass pass = {
+        .ring = s->engine->ring,
+        .prompt = sample,
+        .method = &s->setups[0],
+        .outputs.methods = ~0U,
+        .hooks = {.before = open_probe,
+                  .observer = {.progress = show_progress, .context = s, .attending = try_candidates}}};
+    const rf_status status = rf_prefill_prompt(s->engine, &pass, NULL);
     rf_probe_close(&s->probe);
-    rf_pass_close(&pass);
     return status;
 }
 
@@ -129,14 +138,12 @@ typedef struct {
 } trial;
 
 static rf_status score(search *s, const rf_prompt *sample, const rf_method_setup *method, rf_result **result) {
-    rf_pass pass;
-    rf_status status = rf_pass_open(s->engine, sample, &method->sparsity, (rf_outputs){.logprobs = true}, &pass);
-    if (status == RF_OK)
-        status = rf_pass_run(s->engine, &pass, &(rf_observer){.progress = show_progress, .context = s});
-    if (status == RF_OK) status = rf_collect_result(s->engine, &pass, method, result);
-    rf_engine_conclude(s->engine, status);
-    rf_pass_close(&pass);
-    return status;
+    const rf_prompt_pass pass = {.ring = s->engine->ring,
+                                 .prompt = sample,
+                                 .method = method,
+                                 .outputs.logprobs = true,
+                                 .hooks.observer = {.progress = show_progress, .context = s}};
+    return rf_prefill_prompt(s->engine, &pass, result);
 }
 
 static rf_status score_dense(search *s, int judge) {
@@ -220,9 +227,9 @@ static rf_status bisect(search *s, int count, double max_loss, rf_calibrate_resu
         trial t = {0};
         RF_TRY(judge(s, rungs, &t));
         const double perplexity = rf_perplexity_loss(&t.loss), retrieval = rf_retrieval_loss(&t.loss);
-        rf_engine_note(s->engine,
-                       "a mix with %.0f%% of attention's work loses %.2f%% in perplexity and %.2f%% in retrieval.",
-                       100 * work_of(&t), 100 * perplexity, 100 * retrieval);
+        rf_note(s->engine->callbacks,
+                "a mix with %.0f%% of attention's work loses %.2f%% in perplexity and %.2f%% in retrieval.",
+                100 * work_of(&t), 100 * perplexity, 100 * retrieval);
         if (!(perplexity <= max_loss && retrieval <= max_loss)) {
             failed = rungs;
             continue;
@@ -234,7 +241,7 @@ static rf_status bisect(search *s, int count, double max_loss, rf_calibrate_resu
         result->perplexity_loss = perplexity;
         result->retrieval_loss = retrieval;
     }
-    if (best == 0) rf_engine_note(s->engine, "warning: no mix inside --max-loss saves work, so `tuned` is dense.");
+    if (best == 0) rf_note(s->engine->callbacks, "warning: no mix inside --max-loss saves work, so `tuned` is dense.");
     return rf_agree(&s->engine->world, set_mix(s, best));
 }
 
@@ -258,7 +265,7 @@ static rf_status tune(search *s, double max_loss, rf_calibrate_result *result) {
     for (int i = 0; i < s->judge_count; i++, s->passes_done++) RF_TRY(score_dense(s, i));
     RF_TRY(bisect(s, rf_ladder(s->points, s->calibration->layers, s->candidates, s->rungs), max_loss, result));
     snprintf(result->tuned, sizeof result->tuned, "%s", s->calibration->tuned);
-    rf_report_progress(s->engine, "tune", 1);
+    rf_report_progress(s->engine->callbacks, "tune", 1);
     return RF_OK;
 }
 

@@ -35,9 +35,11 @@ rf_status rf_usable_gpus(const char *device_flag, int *gpus) {
 }
 
 rf_status rf_gpu_dtype(const char *dtype_flag, rf_dtype stored, rf_dtype *dtype) {
-    int choice = 0;
+    enum { AUTO, BF16, FP16 };
+    int choice = AUTO;
     RF_TRY(rf_parse_choice("--dtype", dtype_flag, (const char *const[]){"auto", "bf16", "fp16", NULL}, &choice));
-    *dtype = (const rf_dtype[]){stored == RF_F16 ? RF_F16 : RF_BF16, RF_BF16, RF_F16}[choice];
+    const bool fp16 = choice == FP16 || (choice == AUTO && stored == RF_F16);
+    *dtype = fp16 ? RF_F16 : RF_BF16;
     return RF_OK;
 }
 
@@ -47,7 +49,7 @@ static rf_status open_device(rf_engine *engine, const rf_options *options) {
     RF_TRY(rf_gpu_dtype(options->dtype, engine->model ? engine->model->dtype : RF_BF16, &dtype));
     if (gpu >= 0) return rf_cuda_open(gpu, dtype, options->kernel, &engine->device);
     if (options->dtype && strcmp(options->dtype, "auto") != 0)
-        rf_engine_note(engine, "the CPU computes in fp32; --dtype %s is for GPUs.", options->dtype);
+        rf_note(engine->callbacks, "the CPU computes in fp32; --dtype %s is for GPUs.", options->dtype);
     return rf_cpu_open(engine->threads, options->kernel, &engine->device);
 }
 
@@ -76,7 +78,7 @@ static bool isolate_their_gpus(const rf_engine *engine) {
 static rf_status open_nccl(rf_engine *engine) {
     const char *note = NULL;
     RF_TRY(rf_settle_nccl_variables(&engine->world, engine->device->name, &note));
-    if (note) rf_engine_note(engine, "%s", note);
+    if (note) rf_note(engine->callbacks, "%s", note);
     return rf_nccl_transport_open(&engine->world, engine->device, &engine->transport);
 }
 
@@ -90,7 +92,7 @@ static rf_status open_transport(rf_engine *engine, const char *flag) {
 
     const bool shared = share_a_gpu(engine);
     if (shared && kind == AUTO)
-        rf_engine_note(engine, "%s, so panels go through host memory over MPI.", rf_last_error());
+        rf_note(engine->callbacks, "%s, so panels go through host memory over MPI.", rf_last_error());
     if (shared && kind == NCCL) {
         const bool overridden = getenv("NCCL_HOSTID") || getenv("NCCL_MULTI_RANK_GPU_ENABLE");
         RF_TRY(rf_agree(world, overridden ? RF_OK
@@ -98,7 +100,7 @@ static rf_status open_transport(rf_engine *engine, const char *flag) {
                                                       rf_last_error())));
     }
     const bool isolated = kind == AUTO && !shared && isolate_their_gpus(engine);
-    if (isolated) rf_engine_note(engine, "%s Until then, panels go through host memory over MPI.", rf_last_error());
+    if (isolated) rf_note(engine->callbacks, "%s Until then, panels go through host memory over MPI.", rf_last_error());
 
     const bool nccl = kind == NCCL || (kind == AUTO && !engine->device->on_host && !shared && !isolated);
     return rf_agree(world, nccl ? open_nccl(engine) : rf_mpi_transport_open(world, engine->device, &engine->transport));
@@ -111,17 +113,16 @@ static rf_status check_threads(int threads) {
                      rf_grouped(CPU_SETSIZE).text, rf_grouped(threads).text);
 }
 
-static rf_status place_ranks(rf_engine *engine, int gpu_count, int threads) {
+static rf_status place_ranks(rf_engine *engine, int gpu_count, int threads, int *ring_order) {
     rf_world *world = &engine->world;
     rf_gpu gpus[RF_MOST_GPUS];
     RF_TRY(rf_agree(world, check_threads(threads)));
     RF_TRY(rf_agree(world, rf_cuda_survey(gpu_count, gpus)));
-    RF_TRY(rf_place_world(world, gpus, gpu_count, threads, engine->places, engine->ring_order));
+    RF_TRY(rf_place_world(world, gpus, gpu_count, threads, engine->places, ring_order));
     engine->threads = engine->places[world->rank].threads;
-    engine->ring_size = world->size;
     for (int rank = 0; rank < world->size; rank++) {
         if (!rf_is_confined(world->members, engine->places, rank)) continue;
-        rf_engine_note(engine, "%s", rf_last_error());
+        rf_note(engine->callbacks, "%s", rf_last_error());
         break;
     }
     return RF_OK;
@@ -135,19 +136,19 @@ static rf_status report_warnings(rf_engine *engine) {
     if (status == RF_OK) status = rf_all_gather(world, engine->device->warning, warnings, sizeof *warnings);
     for (int rank = 0; rank < world->size && status == RF_OK; rank++) {
         if (!warnings[rank][0]) continue;
-        rf_engine_note(engine, "rank %d on %s: %s", rank, world->members[rank].host, warnings[rank]);
+        rf_note(engine->callbacks, "rank %d on %s: %s", rank, world->members[rank].host, warnings[rank]);
         break;
     }
     free(warnings);
     return status;
 }
 
-rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options) {
+rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options, int *ring_order) {
     rf_world *world = &engine->world;
     int gpus = 0;
     RF_TRY(rf_agree(world, rf_usable_gpus(options->device, &gpus)));
     RF_TRY(rf_agree_on(world, "the kind of device", gpus > 0 ? "cuda" : "cpu"));
-    RF_TRY(place_ranks(engine, (int)rf_min(gpus, RF_MOST_GPUS), options->threads));
+    RF_TRY(place_ranks(engine, (int)rf_min(gpus, RF_MOST_GPUS), options->threads, ring_order));
     RF_TRY(rf_agree(world, open_device(engine, options)));
     RF_TRY(report_warnings(engine));
     engine->device->host_threads = engine->threads;

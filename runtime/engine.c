@@ -1,7 +1,7 @@
 #include "runtime/engine.h"
 
-#include <stdarg.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -9,6 +9,14 @@
 #include "base/text.h"
 #include "dist/host.h"
 #include "runtime/check/check.h"
+
+/* An engine, and the settings that only this file may write. */
+typedef struct {
+    rf_engine engine;
+    rf_callbacks callbacks;
+    rf_ring_spec ring;
+    int *ring_order;
+} owned_engine;
 
 const char *rf_version(void) { return RINGFILL_VERSION; }
 
@@ -25,14 +33,10 @@ rf_callbacks rf_default_callbacks(rf_callbacks callbacks) {
     return callbacks;
 }
 
-void rf_engine_note(const rf_engine *engine, const char *format, ...) {
-    if (engine->world.rank != 0 || !engine->callbacks.note) return;
-    char message[RF_MESSAGE_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
-    engine->callbacks.note(message, engine->callbacks.user);
+const rf_callbacks rf_silence = {0};
+
+void rf_report_progress(const rf_callbacks *callbacks, const char *task, double done) {
+    if (callbacks->progress) callbacks->progress(task, done, callbacks->user);
 }
 
 static void wait_for_the_end(void) {
@@ -50,7 +54,7 @@ static void end_job(const char *cause, void *context) {
     snprintf(message, sizeof message, "rank %d on %s ends the job: %s", world->rank,
              world->members ? world->members[world->rank].host : "its host", cause);
     rf_draft_abandon();
-    engine->callbacks.failure(message, engine->callbacks.user);
+    engine->callbacks->failure(message, engine->callbacks->user);
     MPI_Abort(MPI_COMM_WORLD, RF_FAILED);
 }
 
@@ -63,6 +67,11 @@ rf_status rf_engine_conclude(rf_engine *engine, rf_status status) {
     if (!speaks) wait_for_the_end();
     end_job(cause, engine);
     return RF_FAILED;
+}
+
+void rf_engine_require(rf_engine *engine, rf_status status) {
+    if (status != RF_OK) engine->world.broken = true;
+    rf_engine_conclude(engine, status);
 }
 
 /* The model is compared by fingerprint, since its path may differ between hosts. So may threads and kernels. */
@@ -82,63 +91,65 @@ static rf_status open_model(rf_engine *engine, const rf_options *options) {
     if (!options->model) return rf_refuse("name a model with --model.");
     RF_TRY(rf_checkpoint_open(options->model, options->rope_scaling, &engine->model));
     engine->reader = (rf_reader){
-        .folder = engine->model->folder.text, .config = &engine->model->config, .callbacks = engine->callbacks};
+        .folder = engine->model->folder.text, .config = &engine->model->config, .callbacks = *engine->callbacks};
     return RF_OK;
 }
 
-static rf_status prepare_ring(rf_engine *engine, const rf_options *options) {
+static rf_status prepare_ring(owned_engine *owned, const rf_options *options) {
+    rf_engine *engine = &owned->engine;
+    const int ranks = engine->world.size;
     int layout = 0;
     RF_TRY(rf_parse_choice("--layout", options->layout, rf_layout_names, &layout));
-    engine->layout = (rf_layout_kind)layout;
-    RF_TRY(RF_NEW(engine->places, engine->world.size));
-    RF_TRY(RF_NEW(engine->ring_order, engine->world.size));
-    return RF_NEW(engine->capabilities, engine->world.size);
+    RF_TRY(RF_NEW(engine->places, ranks));
+    RF_TRY(RF_NEW(owned->ring_order, ranks));
+    owned->ring = (rf_ring_spec){owned->ring_order, ranks, (rf_layout_kind)layout};
+    return RF_NEW(engine->capabilities, ranks);
 }
 
-static rf_status join(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
+static rf_status set_up(owned_engine *owned, MPI_Comm comm, const rf_options *options, bool bare) {
+    rf_engine *engine = &owned->engine;
     rf_world *world = &engine->world;
     const double timeout = options->stall_timeout > 0 ? options->stall_timeout : RF_DEFAULT_STALL_TIMEOUT;
     RF_TRY(rf_world_open(comm, timeout, end_job, engine, world));
+    if (world->rank != 0) {
+        owned->callbacks.note = NULL;
+        owned->callbacks.progress = NULL;
+        owned->callbacks.text = NULL;
+    }
     RF_TRY(agree_on_options(world, options));
-    return rf_agree(world, prepare_ring(engine, options));
-}
+    RF_TRY(rf_agree(world, prepare_ring(owned, options)));
+    if (bare) return rf_engine_open_devices(engine, options, owned->ring_order);
 
-static rf_status set_up_bare(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
-    RF_TRY(join(engine, comm, options));
-    return rf_engine_open_devices(engine, options);
-}
-
-static rf_status set_up(rf_engine *engine, MPI_Comm comm, const rf_options *options) {
-    rf_world *world = &engine->world;
-    RF_TRY(join(engine, comm, options));
     RF_TRY(rf_agree(world, open_model(engine, options)));
     RF_TRY(rf_agree_on(world, "the model's fingerprint", rf_hex(engine->model->fingerprint).text));
-    RF_TRY(rf_engine_open_devices(engine, options));
-    RF_TRY(rf_check_quickly(engine->transport, engine->ring_order, engine->model->config.head_dim));
+    RF_TRY(rf_engine_open_devices(engine, options, owned->ring_order));
+    RF_TRY(rf_check_quickly(engine->transport, engine->ring->order, engine->model->config.head_dim));
     return rf_engine_weigh_ranks(engine, options->speeds);
 }
 
-typedef rf_status set_up_steps(rf_engine *engine, MPI_Comm comm, const rf_options *options);
-
-static rf_status open_with(set_up_steps *steps, MPI_Comm comm, const rf_options *options, rf_engine **engine) {
+static rf_status open_engine(MPI_Comm comm, const rf_options *options, bool bare, rf_engine **engine) {
     const double start = rf_now();
-    RF_TRY(RF_NEW(*engine, 1));
-    (*engine)->callbacks = rf_default_callbacks(options->callbacks);
-    const rf_status status = rf_engine_conclude(*engine, steps(*engine, comm, options));
-    (*engine)->load_seconds = rf_now() - start;
-    if (status != RF_OK) {
-        rf_close(*engine);
-        *engine = NULL;
-    }
+    owned_engine *owned = NULL;
+    *engine = NULL;
+    RF_TRY(RF_NEW(owned, 1));
+    owned->callbacks = rf_default_callbacks(options->callbacks);
+    memcpy(&owned->engine, &(rf_engine){.ring = &owned->ring, .callbacks = &owned->callbacks}, sizeof(rf_engine));
+
+    const rf_status status = rf_engine_conclude(&owned->engine, set_up(owned, comm, options, bare));
+    owned->engine.load_seconds = rf_now() - start;
+    if (status == RF_OK)
+        *engine = &owned->engine;
+    else
+        rf_close(&owned->engine);
     return status;
 }
 
 rf_status rf_open(MPI_Comm comm, const rf_options *options, rf_engine **engine) {
-    return open_with(set_up, comm, options, engine);
+    return open_engine(comm, options, false, engine);
 }
 
 rf_status rf_engine_open_bare(MPI_Comm comm, const rf_options *options, rf_engine **engine) {
-    return open_with(set_up_bare, comm, options, engine);
+    return open_engine(comm, options, true, engine);
 }
 
 void rf_close(rf_engine *engine) {
@@ -155,7 +166,7 @@ void rf_close(rf_engine *engine) {
     if (engine->places) rf_leave_place(&engine->places[engine->world.rank]);
     rf_world_close(&engine->world);
     free(engine->places);
-    free(engine->ring_order);
+    free(((owned_engine *)engine)->ring_order);
     free(engine->capabilities);
     free(engine);
 }
@@ -168,6 +179,16 @@ rf_status rf_engine_load(rf_engine *engine) {
     engine->loaded = status == RF_OK;
     if (!engine->loaded) rf_weights_free(engine->device, &engine->weights);
     return status;
+}
+
+rf_status rf_guard_job(rf_guard *guard, const rf_engine *engine, const rf_input *inputs, int count) {
+    RF_TRY(rf_guard_checkpoint(guard, engine->model));
+    for (int i = 0; i < count; i++) {
+        RF_TRY(rf_guard_input(guard, "--prompt-file", inputs[i].text_file));
+        RF_TRY(rf_guard_input(guard, "--ids-file", inputs[i].ids_file));
+        RF_TRY(rf_guard_input(guard, "--batch", inputs[i].batch_file));
+    }
+    return RF_OK;
 }
 
 rf_status rf_engine_weights_unchanged(const rf_engine *engine) {

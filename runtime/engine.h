@@ -9,8 +9,18 @@
 #include "runtime/input/prompt.h"
 #include "scheduler/layout.h"
 
+/* The ranks on which a pass runs, and how its blocks are dealt to them. */
+typedef struct {
+    const int *order; /* [the world's ranks]: those of the ring, and then those that sleep */
+    int size;
+    rf_layout_kind layout;
+} rf_ring_spec;
+
 struct rf_engine {
-    rf_callbacks callbacks;
+    /* The settings, which no call changes. One that wants another ring or other callbacks passes its own along. */
+    const rf_ring_spec *const ring;      /* of all ranks */
+    const rf_callbacks *const callbacks; /* only rank 0 has `note`, `progress` and `text` */
+
     rf_world world;
     rf_checkpoint *model;
     rf_reader reader; /* used on rank 0 */
@@ -19,10 +29,7 @@ struct rf_engine {
     rf_device *device;
     int threads;
     rf_transport *transport;
-    int *ring_order; /* [ranks] */
-    int ring_size;   /* the first so many of those take part in a prefill; the others sleep */
 
-    rf_layout_kind layout;
     rf_capability *capabilities; /* by rank */
     bool measured;               /* their speeds are operations per second, and not mere proportions */
 
@@ -34,32 +41,44 @@ struct rf_engine {
 /* As rf_open, but stops at the devices, the transport and the ring's order: no model, no checks and no capabilities. */
 rf_status rf_engine_open_bare(MPI_Comm comm, const rf_options *options, rf_engine **engine);
 
-/* This rank's place in ring_order. */
-static inline int rf_engine_ring_rank(const rf_engine *engine) {
+/* A rank's place in the ring's order. */
+static inline int rf_ring_rank(const rf_ring_spec *ring, int rank) {
     int ring_rank = 0;
-    while (engine->ring_order[ring_rank] != engine->world.rank) ring_rank++;
+    while (ring->order[ring_rank] != rank) ring_rank++;
     return ring_rank;
 }
 
 /* With the defaults in place of NULL: notes go to standard error. */
 rf_callbacks rf_default_callbacks(rf_callbacks callbacks);
 
-/* Tells the user something, on rank 0. */
-void rf_engine_note(const rf_engine *engine, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Callbacks that say nothing. */
+extern const rf_callbacks rf_silence;
+
+/* done: from 0 to 1. */
+void rf_report_progress(const rf_callbacks *callbacks, const char *task, double done);
 
 /* The last thing that every public call does. If the ranks are out of step it ends the job, and does not return. */
 rf_status rf_engine_conclude(rf_engine *engine, rf_status status);
+
+/* For a step that other ranks wait on, and cannot be told of: its failure ends the job. */
+void rf_engine_require(rf_engine *engine, rf_status status);
+
+/* On rank 0. Tells a guard what every job reads: the model's files, and those of its inputs. */
+rf_status rf_guard_job(rf_guard *guard, const rf_engine *engine, const rf_input *inputs, int count);
 
 /* Fails if the weights that this rank computes with may have changed. Call it before a result is kept. */
 rf_status rf_engine_weights_unchanged(const rf_engine *engine);
 
 /* The rest is collective, and gives every rank the same status unless it breaks the world. */
 
-/* Sets places, device, threads, transport, ring_order and ring_size. */
-rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options);
+/* Sets places, device, threads and transport. ring_order: [ranks], to be filled. */
+rf_status rf_engine_open_devices(rf_engine *engine, const rf_options *options, int *ring_order);
 
-/* Sets capabilities: the ranks' speeds, as --speeds says, and their room in memory. */
+/* Sets capabilities: the ranks' speeds, as --speeds says, and their capacity. */
 rf_status rf_engine_weigh_ranks(rf_engine *engine, const char *speeds);
+
+/* As rf_run, with no progress, no streamed text and no notes on the method. */
+rf_status rf_run_silently(rf_engine *engine, const rf_run_options *options, rf_result **result);
 
 /* Brings the weights to the device, the first time. */
 rf_status rf_engine_load(rf_engine *engine);

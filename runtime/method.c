@@ -6,26 +6,27 @@
 #include "model/sparse/bsfa.h"
 #include "model/sparse/store.h"
 
-static void warn_of_length(const rf_engine *engine, const rf_method_setup *method, int calibrated, int tokens) {
+static void warn_of_length(const rf_callbacks *callbacks, const rf_method_setup *method, int calibrated, int tokens) {
     const rf_choice *gate = &method->sparsity.mix.of[RF_GATE];
     const bool bsfa = gate->method == rf_method_number("bsfa");
     const int keep = (int)gate->keys[RF_BSFA_KEEP];
     if (calibrated < tokens)
-        rf_engine_note(engine,
-                       "warning: %s was calibrated on %s tokens, and this prompt has %s. %s, so calibrate on longer "
-                       "samples for a sound result.",
-                       method->calibration.text, rf_grouped(calibrated).text, rf_grouped(tokens).text,
-                       bsfa ? "Later queries use its last thresholds" : "What it fitted may not hold there");
+        rf_note(callbacks,
+                "warning: %s was calibrated on %s tokens, and this prompt has %s. %s, so calibrate on longer "
+                "samples for a sound result.",
+                method->calibration.text, rf_grouped(calibrated).text, rf_grouped(tokens).text,
+                bsfa ? "Later queries use its last thresholds" : "What it fitted may not hold there");
     if (bsfa && keep >= (tokens - 1) / RF_BLOCK_ROWS * RF_TILES_PER_BLOCK)
-        rf_engine_note(
-            engine, "warning: at %s tokens no block has more than %d tiles to choose from, so bsfa:keep=%d drops none.",
-            rf_grouped(tokens).text, keep, keep);
+        rf_note(callbacks,
+                "warning: at %s tokens no block has more than %d tiles to choose from, so bsfa:keep=%d drops none.",
+                rf_grouped(tokens).text, keep, keep);
 }
 
 /* ---- Choosing, on rank 0 ---- */
 
 typedef struct {
     rf_engine *engine;
+    const rf_callbacks *callbacks;
     rf_sparsity asked;
     bool one_for_all;
     rf_store store;
@@ -70,7 +71,7 @@ static rf_status choose(chooser *c, int tokens, int *place) {
     setup->calibration = *path;
     setup->hash = rf_hex(rf_calibration_hash(file));
     RF_TRY(rf_calibration_tables(file, path->text, &sparsity, &setup->tables));
-    warn_of_length(c->engine, setup, file->length, tokens);
+    warn_of_length(c->callbacks, setup, file->length, tokens);
     return RF_OK;
 }
 
@@ -136,7 +137,10 @@ static rf_status share_setups(rf_world *world, int prompts, rf_method_setups *se
 static rf_status read_setups(rf_engine *engine, const rf_method_options *o, const int *tokens, int prompts,
                              rf_method_setups *setups) {
     rf_world *world = &engine->world;
-    chooser c = {.engine = engine, .one_for_all = o->one_for_all, .setups = setups};
+    chooser c = {.engine = engine,
+                 .callbacks = o->quiet ? &rf_silence : engine->callbacks,
+                 .one_for_all = o->one_for_all,
+                 .setups = setups};
     *setups = (rf_method_setups){0};
     RF_TRY(rf_agree_on(world, "--attention", o->attention));
     RF_TRY(rf_agree_on(world, "--prune", o->prune));
@@ -146,8 +150,8 @@ static rf_status read_setups(rf_engine *engine, const rf_method_options *o, cons
     RF_TRY(rf_agree(world, RF_NEW(setups->of_prompt, prompts)));
     if (!rf_sparsity_calibrated(&c.asked)) {
         if (o->calibration)
-            rf_engine_note(engine, "%s attention does not use --calibration; add --attention bsfa.",
-                           rf_sparsity_describe(&c.asked).text);
+            rf_note(c.callbacks, "%s attention does not use --calibration; add --attention bsfa.",
+                    rf_sparsity_describe(&c.asked).text);
         return rf_agree(world, add_setup(setups, &c.asked));
     }
     if (!o->dry) RF_TRY(rf_engine_hash_weights(engine));
@@ -169,11 +173,9 @@ void rf_setups_close(rf_engine *engine, rf_method_setups *setups) {
     *setups = (rf_method_setups){0};
 }
 
-rf_status rf_method_open(rf_engine *engine, const char *attention, const char *calibration, int tokens,
-                         rf_method_setup *method) {
-    const rf_method_options options = {.attention = attention, .calibration = calibration};
+rf_status rf_method_open(rf_engine *engine, const rf_method_options *options, int tokens, rf_method_setup *method) {
     rf_method_setups setups;
-    const rf_status status = read_setups(engine, &options, &tokens, 1, &setups);
+    const rf_status status = read_setups(engine, options, &tokens, 1, &setups);
     memset(method, 0, sizeof *method);
     if (status == RF_OK && setups.count > 0) *method = setups.at[--setups.count];
     rf_setups_close(engine, &setups);

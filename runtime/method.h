@@ -20,6 +20,7 @@ typedef struct {
     const char *calibration; /* NULL to take those in the store that suit the prompts */
     json_t *begun_with;      /* on rank 0, for a job that resumes: its keys are the only hashes to take */
     bool one_for_all;        /* on rank 0: all take the longest prompt's calibration, and no level follows a length */
+    bool quiet;              /* it gives no warnings */
     bool dry;                /* the weights are not read, and so a calibration is checked by fingerprint alone */
 } rf_method_options;
 
@@ -36,8 +37,7 @@ rf_status rf_setups_open(rf_engine *engine, const rf_method_options *options, co
 void rf_setups_close(rf_engine *engine, rf_method_setups *setups);
 
 /* The same, for one prompt. */
-rf_status rf_method_open(rf_engine *engine, const char *attention, const char *calibration, int tokens,
-                         rf_method_setup *method);
+rf_status rf_method_open(rf_engine *engine, const rf_method_options *options, int tokens, rf_method_setup *method);
 
 /* The same, from a calibration that this rank holds. Not collective. */
 rf_status rf_method_adopt(rf_engine *engine, const char *attention, const rf_calibration *calibration, int tokens,

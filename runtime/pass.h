@@ -1,52 +1,89 @@
-/* One pack's way through a ring: the layout, and this rank's route and prefill. */
+/* The one driver. A pass is a pack's way through a ring: every command's passes are opened, run, collected and closed
+ * by rf_pass_run, and a command adds its own part through hooks. */
 #ifndef RF_RUNTIME_PASS_H
 #define RF_RUNTIME_PASS_H
 
 #include "dist/group.h"
 #include "model/batch_plan.h"
 #include "model/prefill.h"
-#include "runtime/engine.h"
+#include "runtime/result.h"
+#include "runtime/trace.h"
 
+/* A pass that is open, as its hooks see it. */
 typedef struct {
-    rf_sequence lone; /* what rf_pass_open packs */
-    rf_pack pack;
-    rf_schedule schedule;
-
-    bool in_ring; /* the rest is empty on a rank that sleeps */
+    rf_engine *engine;
     rf_group group;
     rf_capability *capabilities; /* by ring rank */
-    rf_route route;              /* as first dealt */
+    rf_pack pack;
+    rf_schedule schedule;
+    rf_route route; /* as first dealt */
     rf_prefill prefill;
-    double seconds; /* this rank's, for the last run */
 } rf_pass;
 
-/* Sets the caller's part of a batch plan for the engine's ranks. capabilities: [engine->ring_size], which the batch
- * plan points to. */
-rf_batch_plan rf_engine_batch_plan(const rf_engine *engine, rf_outputs outputs, rf_capability *capabilities);
+/* All are called on every rank of the ring, with the observer's context. Any may be NULL. */
+typedef struct {
+    rf_status (*before)(void *context, rf_pass *pass); /* its failure calls the pass off */
+    rf_observer observer;
+    rf_status (*after)(void *context, const rf_pass *pass); /* once the replies are gathered */
+} rf_pass_hooks;
 
-/* Joins a task whose pack and schedule the pass holds, and the memory for it. Not collective. */
-rf_status rf_pass_join(rf_engine *engine, const rf_task *task, const rf_sparsity *sparsity, rf_outputs outputs,
-                       rf_pass *pass);
+typedef struct {
+    const rf_ring_spec *ring;
+    const rf_batch_plan *plan; /* for that ring */
+    const rf_task *task;       /* the pack, and the part of the ring that runs it */
+    const rf_sparsity *sparsity;
+    const rf_kv_source *cache; /* that the sequences follow, or NULL */
+    bool keep_logits;
+    rf_pass_hooks hooks;
+} rf_pass_options;
 
-/* Collective over the pass's ring. A failure ends the job. */
-void rf_pass_forward(rf_engine *engine, rf_pass *pass, const rf_observer *observer);
+/* What a rank's passes add up to. Start it zeroed, and free the timeline. */
+typedef struct {
+    rf_rank_totals totals;
+    bool traced;          /* whether to keep the timeline */
+    rf_timeline timeline; /* the passes' spans, end to end */
+} rf_pass_stats;
 
-/* Close a pass after a failure too. */
-void rf_pass_close(rf_pass *pass);
+/* The caller's part of a batch plan for a ring. capabilities: [ring->size], to be filled; the plan points to it. */
+rf_batch_plan rf_empty_batch_plan(const rf_engine *engine, const rf_ring_spec *ring, rf_outputs outputs,
+                                  rf_capability *capabilities);
 
-/* ---- One prompt on all of the engine's ranks ---- */
+/* Refuses a task that its ranks' memory cannot hold, on all ranks alike and without communication. */
+rf_status rf_task_fits(const rf_batch_plan *plan, const rf_task *task);
 
-/* Refuses a job that their memory cannot hold, on all ranks alike and without communication. */
-rf_status rf_pass_fits(rf_engine *engine, int tokens, rf_outputs outputs);
+/* This rank's view of a task's ranks. Its ring_rank lies outside the group if it has no part in the task. */
+rf_group rf_task_group(rf_engine *engine, const rf_ring_spec *ring, const rf_task *task);
+static inline bool rf_in_group(rf_group group) { return group.ring_rank >= 0 && group.ring_rank < group.ring_size; }
 
-/* Collective. It also loads the weights, if need be. The sparsity must outlive the pass. */
-rf_status rf_pass_open(rf_engine *engine, const rf_prompt *prompt, const rf_sparsity *sparsity, rf_outputs outputs,
-                       rf_pass *pass);
+/* Collective over the task's ranks, with the weights loaded.
+ *
+ * replies: [task->count], zeroed, for the caller to free. All ranks get `tokens` and `next_token`, which is RF_NO_TOKEN
+ * if the logits are not finite. Ring rank 0 also gets any logits, logprobs and perplexity.
+ *
+ * Before the forward pass and after it, a rank's failure calls the pass off: that rank returns its failure, and the
+ * others RF_STOPPED. Within it, a failure ends the job. What `after` returns is this rank's alone. */
+rf_status rf_pass_run(rf_engine *engine, const rf_pass_options *options, rf_pass_stats *stats, rf_reply *replies);
 
-/* Collective. A failure ends the job. */
-rf_status rf_pass_run(rf_engine *engine, rf_pass *pass, const rf_observer *observer);
+/* Collective over the pass's ring. Calls the pass off if the weights or the cache, which are read in place, changed. */
+rf_status rf_pass_check_files(const rf_pass *pass);
 
-/* Passes progress on to the engine's callback, from rank 0. */
-void rf_report_progress(const rf_engine *engine, const char *task, double done);
+/* ---- One prompt on a whole ring, for calibration, evaluation and studies ---- */
+
+typedef struct {
+    const rf_ring_spec *ring;
+    const rf_prompt *prompt;
+    const rf_method_setup *method;
+    rf_outputs outputs; /* the method's own needs are added */
+    rf_pass_hooks hooks;
+    rf_trace *trace;  /* or NULL */
+    const char *name; /* of the pass, in the trace */
+} rf_prompt_pass;
+
+/* As rf_task_fits. Of the sequence, only the counts matter. */
+rf_status rf_sequence_fits(const rf_engine *engine, const rf_ring_spec *ring, rf_sequence sequence, rf_outputs outputs);
+
+/* Collective over all ranks, those that sleep too, and all get the same status. It loads the weights if need be.
+ * Unless `result` is NULL, it fails if that is not finite; free it after a failure too. */
+rf_status rf_prefill_prompt(rf_engine *engine, const rf_prompt_pass *options, rf_result **result);
 
 #endif

@@ -1,8 +1,128 @@
 #include "runtime/result.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/sizes.h"
+#include "model/decode.h"
+
+/* ---- One request's reply ---- */
+
+void rf_reply_free(rf_reply *reply) {
+    const void *owned[] = {reply->id,       reply->next_text,     reply->text,      reply->logits,
+                           reply->logprobs, reply->generated_ids, reply->attention, reply->calibration_hash};
+    for (size_t i = 0; i < RF_COUNT(owned); i++) free((void *)owned[i]);
+    *reply = (rf_reply){0};
+}
+
+const char *rf_overflow_cure(rf_dtype dtype) {
+    return dtype == RF_F16 ? "fp16 may have overflowed: try --dtype bf16." : "The weights may be damaged.";
+}
+
+rf_status rf_reply_check(const rf_reply *reply, rf_dtype dtype) {
+    bool finite = reply->next_token != RF_NO_TOKEN;
+    for (int64_t i = 0; reply->logprobs && i < reply->tokens - 1; i++) finite = finite && isfinite(reply->logprobs[i]);
+    if (finite && (reply->generated_count == 0 || reply->generated_ids[reply->generated_count - 1] != RF_NO_TOKEN))
+        return RF_OK;
+    return rf_fail("the result holds NaN or infinity. %s", rf_overflow_cure(dtype));
+}
+
+/* ---- A reply as bytes, for another rank of the same job ---- */
+
+static void put_part(FILE *stream, const void *data, int64_t bytes) {
+    if (!data) bytes = -1;
+    fwrite(&bytes, sizeof bytes, 1, stream);
+    if (bytes > 0) fwrite(data, (size_t)bytes, 1, stream);
+}
+
+static void put_reply(const rf_reply *reply, int vocabulary, FILE *stream) {
+    const char *texts[] = {reply->id, reply->next_text, reply->text, reply->attention, reply->calibration_hash};
+    fwrite(reply, sizeof *reply, 1, stream);
+    for (size_t i = 0; i < RF_COUNT(texts); i++)
+        put_part(stream, texts[i], texts[i] ? (int64_t)strlen(texts[i]) + 1 : 0);
+    put_part(stream, reply->logits, vocabulary * (int64_t)sizeof(float));
+    put_part(stream, reply->logprobs, (reply->tokens - 1) * (int64_t)sizeof(float));
+    put_part(stream, reply->generated_ids, reply->generated_count * (int64_t)sizeof(int32_t));
+}
+
+static void *get_part(const char **from, rf_status *status) {
+    int64_t bytes = 0;
+    char *part = NULL;
+    memcpy(&bytes, *from, sizeof bytes);
+    if (bytes >= 0 && RF_NEW(part, bytes) != RF_OK) *status = RF_FAILED;
+    if (part) memcpy(part, *from + sizeof bytes, (size_t)bytes);
+    *from += sizeof bytes + (size_t)rf_max(bytes, 0);
+    return part;
+}
+
+rf_status rf_reply_get(const char **bytes, rf_reply *reply) {
+    rf_status status = RF_OK;
+    rf_reply_free(reply);
+    memcpy(reply, *bytes, sizeof *reply);
+    *bytes += sizeof *reply;
+    reply->id = get_part(bytes, &status);
+    reply->next_text = get_part(bytes, &status);
+    reply->text = get_part(bytes, &status);
+    reply->attention = get_part(bytes, &status);
+    reply->calibration_hash = get_part(bytes, &status);
+    reply->logits = get_part(bytes, &status);
+    reply->logprobs = get_part(bytes, &status);
+    reply->generated_ids = get_part(bytes, &status);
+    return status;
+}
+
+rf_status rf_replies_put(const rf_reply *replies, int count, int vocabulary, char **data, size_t *bytes) {
+    FILE *stream = open_memstream(data, bytes);
+    for (int i = 0; stream && i < count; i++) put_reply(&replies[i], vocabulary, stream);
+    bool written = stream && !ferror(stream);
+    if (stream && fclose(stream) != 0) written = false;
+    return written ? RF_OK : rf_fail("out of host memory for the results.");
+}
+
+static rf_status broadcast(rf_world *world, int root, rf_reply *replies, int count, int vocabulary, char **data) {
+    const bool sends = world->rank == root;
+    size_t bytes = 0;
+    RF_TRY(rf_agree(world, sends ? rf_replies_put(replies, count, vocabulary, data, &bytes) : RF_OK));
+    RF_TRY(rf_broadcast(world, root, &bytes, sizeof bytes));
+    RF_TRY(rf_agree(world, sends ? RF_OK : RF_NEW(*data, bytes)));
+    RF_TRY(rf_broadcast(world, root, *data, bytes));
+    rf_status status = RF_OK;
+    const char *next = *data;
+    for (int i = 0; i < count && next && !sends && status == RF_OK; i++) status = rf_reply_get(&next, &replies[i]);
+    return rf_agree(world, status);
+}
+
+/* Collective. Replaces the other ranks' replies with the root's. */
+static rf_status broadcast_replies(rf_world *world, int root, rf_reply *replies, int count, int vocabulary) {
+    char *data = NULL;
+    const rf_status status = world->size > 1 ? broadcast(world, root, replies, count, vocabulary, &data) : RF_OK;
+    free(data);
+    return status;
+}
+
+/* ---- As JSON ---- */
+
+json_t *rf_reply_json(const rf_reply *reply) {
+    json_t *ids = json_array();
+    for (int i = 0; i < reply->generated_count; i++) json_array_append_new(ids, json_integer(reply->generated_ids[i]));
+    json_t *object =
+        json_pack("{ss sI sI si so so ss sI}", "id", reply->id, "tokens", (json_int_t)reply->tokens, "cut_tokens",
+                  (json_int_t)reply->cut_tokens, "next_token", reply->next_token, "perplexity",
+                  isfinite(reply->perplexity) ? json_real(reply->perplexity) : json_null(), "generated_ids", ids,
+                  "text", reply->text ? reply->text : "", "surviving_tokens", (json_int_t)reply->surviving_tokens);
+    rf_provenance_put((rf_provenance){.attention = reply->attention, .calibration_hash = reply->calibration_hash},
+                      object);
+    return object;
+}
+
+char *rf_request_json(const rf_request_result *request) {
+    json_t *object = rf_reply_json(request);
+    char *line = json_dumps(object, JSON_REAL_PRECISION(10));
+    json_decref(object);
+    return line;
+}
+
+/* ---- The result of a call ---- */
 
 /* An rf_result and all that it points to. */
 typedef struct {
@@ -15,7 +135,7 @@ typedef struct {
     rf_label hash;
 } owned_result;
 
-rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **result) {
+rf_status rf_result_new(const rf_engine *engine, rf_layout_kind layout, int requests, rf_result **result) {
     owned_result *owned = NULL;
     RF_TRY(RF_NEW(owned, 1));
     *result = &owned->public;
@@ -27,7 +147,7 @@ rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **resul
         .dtype = rf_dtype_name(engine->device->dtype),
         .kernel = engine->device->kernel,
         .transport = engine->transport->ops->name,
-        .layout = rf_layout_names[engine->layout],
+        .layout = rf_layout_names[layout],
         .vocabulary = engine->model->config.vocabulary,
         .request_count = requests,
         .requests = owned->replies,
@@ -39,11 +159,16 @@ rf_status rf_result_new(const rf_engine *engine, int requests, rf_result **resul
 
 rf_reply *rf_result_replies(rf_result *result) { return ((owned_result *)result)->replies; }
 
-double rf_result_linear_seconds(const rf_result *result) {
+double rf_result_seconds(const rf_result *result, rf_activity activity) {
     double seconds = 0;
     for (int rank = 0; rank < result->rank_count; rank++)
-        seconds += ((const owned_result *)result)->all_totals[rank].linear_seconds;
+        seconds += ((const owned_result *)result)->all_totals[rank].seconds[activity];
     return seconds;
+}
+
+double rf_result_linear_seconds(const rf_result *result) {
+    return rf_result_seconds(result, RF_PROJECTING) + rf_result_seconds(result, RF_IN_MLP) +
+           rf_result_seconds(result, RF_IN_HEAD);
 }
 
 void rf_result_free(rf_result *result) {
@@ -55,29 +180,6 @@ void rf_result_free(rf_result *result) {
     free(owned->all_totals);
     free(owned->ranks);
     free(owned);
-}
-
-rf_status rf_totals_add(rf_rank_totals *totals, const rf_pass *pass) {
-    const rf_prefill *prefill = &pass->prefill;
-    const rf_config *config = prefill->config;
-    const double *seconds = prefill->ring.timeline.seconds;
-    rf_rank_result *rank = &totals->rank;
-    rf_tile_counts tiles;
-    RF_TRY(prefill->device->ops->download(prefill->device, &tiles, prefill->space.counts, sizeof tiles));
-    rank->seconds += pass->seconds;
-    for (int activity = RF_PROJECTING; activity < RF_WAITING; activity++) rank->compute_seconds += seconds[activity];
-    totals->select_seconds += seconds[RF_SELECTING];
-    totals->linear_seconds += seconds[RF_PROJECTING] + seconds[RF_IN_MLP] + seconds[RF_IN_HEAD];
-    rank->wait_seconds += seconds[RF_WAITING];
-    rank->bytes_sent += prefill->ring.bytes_sent;
-    rank->tiles_scored += tiles.scored;
-    rank->tiles_kept += tiles.kept;
-    for (const rf_block *block = pass->route.queries; block < pass->route.queries + pass->route.query_blocks; block++) {
-        rank->tokens += block->rows;
-        for (int layer = 0; layer < config->layers; layer++)
-            totals->tiles_causal += (uint64_t)(config->heads * rf_block_tiles(*block, config->windows[layer]));
-    }
-    return RF_OK;
 }
 
 /* A rank's speed at a layer's mix of work, so that attention and projections come down to one number. */
@@ -100,7 +202,7 @@ static void sum_up(const rf_method_setup *method, owned_result *owned) {
         const rf_rank_totals *totals = &owned->all_totals[rank];
         owned->ranks[rank] = totals->rank;
         job->prefill_seconds = fmax(job->prefill_seconds, totals->rank.seconds);
-        job->select_seconds = fmax(job->select_seconds, totals->select_seconds);
+        job->select_seconds = fmax(job->select_seconds, totals->seconds[RF_SELECTING]);
         job->generate_seconds = fmax(job->generate_seconds, totals->generate_seconds);
         job->tiles_causal += totals->tiles_causal;
         job->tiles_scored += totals->rank.tiles_scored;
@@ -118,22 +220,8 @@ rf_status rf_result_finish(rf_engine *engine, int root, rf_rank_totals mine, con
     snprintf(mine.rank.host, sizeof mine.rank.host, "%s", world->members[world->rank].host);
     snprintf(mine.rank.device, sizeof mine.rank.device, "%s", engine->device->name);
     RF_TRY(rf_all_gather(world, &mine, owned->all_totals, sizeof mine));
-    RF_TRY(rf_replies_broadcast(world, root, owned->replies, result->request_count, result->vocabulary));
+    RF_TRY(broadcast_replies(world, root, owned->replies, result->request_count, result->vocabulary));
     result->load_seconds = engine->load_seconds;
     sum_up(method, owned);
     return RF_OK;
-}
-
-static rf_status read_pass(const rf_engine *engine, const rf_pass *pass, rf_rank_totals *mine, rf_reply *reply) {
-    RF_TRY(rf_replies_gather(pass, true, reply));
-    RF_TRY(rf_totals_add(mine, pass));
-    return rf_reply_check(reply, engine->device->dtype);
-}
-
-rf_status rf_collect_result(rf_engine *engine, const rf_pass *pass, const rf_method_setup *method, rf_result **result) {
-    rf_rank_totals mine = {0};
-    RF_TRY(rf_agree(&engine->world, rf_result_new(engine, 1, result)));
-    RF_TRY(
-        rf_agree(&engine->world, pass->in_ring ? read_pass(engine, pass, &mine, rf_result_replies(*result)) : RF_OK));
-    return rf_result_finish(engine, engine->ring_order[0], mine, method, pass->pack.longest, *result);
 }

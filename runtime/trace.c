@@ -33,7 +33,10 @@ static void put_layers(rf_trace *trace, int rank, const rf_stretch *spans, int64
     const rf_stretch *first = spans;
     int layer = 0;
     for (const rf_stretch *span = spans; span < spans + count; span++) {
-        if (span->activity == RF_IN_HEAD) layer = 0, first = span + 1; /* a batch's next task */
+        if (span->activity == RF_IN_HEAD) { /* a batch's next task follows */
+            layer = 0;
+            first = span + 1;
+        }
         if (span->activity != RF_IN_MLP) continue;
         rf_label name;
         snprintf(name.text, sizeof name.text, "layer %d", layer++);

@@ -2,7 +2,8 @@
 #ifndef RF_RUNTIME_TRACE_H
 #define RF_RUNTIME_TRACE_H
 
-#include "runtime/pass.h"
+#include "dist/timeline.h"
+#include "runtime/engine.h"
 
 typedef struct {
     const char *path;

@@ -78,7 +78,6 @@ rf_status rf_comparison_open(rf_engine *engine, const rf_eval_options *options, 
     *c = (rf_comparison){.engine = engine,
                          .options = options,
                          .test = test,
-                         .callbacks = engine->callbacks,
                          .started = rf_utc_now(),
                          .methods = 1,
                          .specs = {{"dense"}},
@@ -87,23 +86,9 @@ rf_status rf_comparison_open(rf_engine *engine, const rf_eval_options *options, 
     if (options->attention_count == 0) RF_TRY(add_method(c, "dense"));
     for (int i = 0; i < options->attention_count; i++) RF_TRY(add_method(c, options->attentions[i]));
     if (options->calibration && !memchr(c->calibrated, true, sizeof c->calibrated))
-        rf_engine_note(engine, "none of the methods uses --calibration.");
+        rf_note(engine->callbacks, "none of the methods uses --calibration.");
     RF_TRY(read_map_place(c));
     return rf_agree(world, world->rank == 0 ? guard_files(c) : RF_OK);
-}
-
-/* On all ranks alike. */
-static rf_status check_memory(const rf_comparison *c, rf_prompt_info size, rf_outputs outputs) {
-    rf_capability *capabilities = NULL;
-    RF_TRY(RF_NEW(capabilities, c->engine->ring_size));
-    rf_pass pass = {.lone = {.tokens = size.tokens, .generate = size.generate}};
-    rf_batch_plan batch_plan = rf_engine_batch_plan(c->engine, outputs, capabilities);
-    batch_plan.sequences = &pass.lone;
-    const rf_status status = rf_task_schedule(&batch_plan, &(rf_task){.ring_size = c->engine->ring_size, .count = 1},
-                                              &pass.pack, &pass.schedule);
-    rf_pass_close(&pass);
-    free(capabilities);
-    return status;
 }
 
 /* Gives a setup to the prompts that take it, and checks it at the longest of them. */
@@ -126,7 +111,8 @@ static rf_status take_setup(rf_comparison *c, int method, const rf_method_setups
         RF_TRY(rf_guard_input(&c->guard, "the calibration", setup->calibration.text));
     outputs.methods = rf_sparsity_methods(&setup->sparsity);
     RF_TRY(rf_pruning_check(&setup->sparsity, &c->engine->model->config, outputs));
-    return check_memory(c, longest, outputs);
+    return rf_sequence_fits(c->engine, c->engine->ring,
+                            (rf_sequence){.tokens = longest.tokens, .generate = longest.generate}, outputs);
 }
 
 /* tokens: [prompts]. begun_with: as rf_method_options has it. */
@@ -194,39 +180,36 @@ rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs) {
 
 rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result) {
     rf_engine *engine = c->engine;
-    rf_method_setup setup;
-    rf_pass pass = {0};
-    rf_status status =
-        rf_method_open(engine, c->specs[trial->method].text, rf_calibration_for(c, trial->like, trial->method),
-                       c->info[trial->like].tokens, &setup);
-    if (status == RF_OK) status = rf_pass_open(engine, trial->prompt, &setup.sparsity, trial->outputs, &pass);
-    if (status == RF_OK) status = rf_pass_run(engine, &pass, &trial->observer);
-    if (status == RF_OK && result) status = rf_collect_result(engine, &pass, &setup, result);
-    if (status == RF_OK && trial->after)
-        status = rf_agree(&engine->world, pass.in_ring ? trial->after(trial->observer.context, &pass.prefill) : RF_OK);
-    rf_engine_conclude(engine, status);
-    rf_pass_close(&pass);
-    rf_method_close(engine, &setup);
+    const rf_method_options options = {.attention = c->specs[trial->method].text,
+                                       .calibration = rf_calibration_for(c, trial->like, trial->method),
+                                       .quiet = true}; /* rf_comparison_check has given the warnings */
+    rf_method_setup method;
+    const rf_prompt_pass pass = {.ring = engine->ring,
+                                 .prompt = trial->prompt,
+                                 .method = &method,
+                                 .outputs = trial->outputs,
+                                 .hooks = trial->hooks};
+    rf_status status = rf_method_open(engine, &options, c->info[trial->like].tokens, &method);
+    if (status == RF_OK) status = rf_prefill_prompt(engine, &pass, result);
+    rf_method_close(engine, &method);
     return status;
 }
 
 static void show_progress(const rf_comparison *c) {
-    if (c->engine->world.rank == 0 && c->callbacks.progress)
-        c->callbacks.progress(c->test, c->tokens_run / c->tokens_to_run, c->callbacks.user);
+    rf_report_progress(c->engine->callbacks, c->test, c->tokens_run / c->tokens_to_run);
 }
 
 /* A short prompt pages the weights in and loads every kernel. Each of the ring's ranks gets a share of it. */
 rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs) {
     const size_t attempts = (size_t)c->prompts * (size_t)c->methods;
     RF_TRY(rf_broadcast(&c->engine->world, 0, c->attempts, attempts * sizeof *c->attempts));
-    c->engine->callbacks = (rf_callbacks){.failure = c->callbacks.failure, .user = c->callbacks.user};
     for (int prompt = 0; prompt < c->prompts; prompt++)
         for (int method = 0; method < c->methods; method++)
             c->tokens_to_run += rf_attempt_of(c, prompt, method)->done ? 0 : c->info[prompt].tokens;
     if (c->tokens_to_run == 0) return RF_OK;
 
     const int tokens = c->info[c->longest].tokens;
-    rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->ring_size)};
+    rf_prompt prompt = {.count = rf_min(tokens, (int64_t)WARM_UP_TOKENS * c->engine->ring->size)};
     rf_status status = rf_agree(&c->engine->world, RF_NEW(prompt.ids, prompt.count));
     for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
         prompt.ids[i] = (int32_t)(rf_random_bits(0, (uint64_t)i) % (uint64_t)c->engine->model->config.vocabulary);
@@ -259,7 +242,7 @@ rf_status rf_comparison_record(rf_comparison *c, int prompt, int method, const i
     attempt->tiles_kept = (double)result->tiles_kept;
     attempt->seconds = result->prefill_seconds;
     attempt->select_seconds = result->select_seconds;
-    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->ring_size;
+    attempt->linear_seconds = rf_result_linear_seconds(result) / c->engine->ring->size;
     c->tokens_run += c->info[prompt].tokens;
     show_progress(c);
     return c->calibrated[method] ? check_calibration(c, prompt, method, ids, result->calibration_hash) : RF_OK;
@@ -268,7 +251,6 @@ rf_status rf_comparison_record(rf_comparison *c, int prompt, int method, const i
 rf_status rf_comparison_close(rf_comparison *c, rf_status status) {
     rf_world *world = &c->engine->world;
     rf_engine_conclude(c->engine, status);
-    c->engine->callbacks = c->callbacks;
     if (status == RF_OK) status = rf_agree(world, world->rank == 0 ? rf_comparison_save_rows(c) : RF_OK);
     rf_guard_close(&c->guard);
     for (int method = 0; method < c->methods; method++) json_decref(c->calibrations[method]);

@@ -5,8 +5,7 @@
 #include "calib/eval/eval.h"
 #include "model/tokenizer/lists.h"
 #include "runtime/origin.h"
-#include "runtime/outputs.h"
-#include "runtime/result.h"
+#include "runtime/pass.h"
 
 /* One method on one prompt. All ranks know what the method came to at that length; only rank 0 need know the rest. */
 typedef struct {
@@ -32,7 +31,6 @@ typedef struct {
     rf_engine *engine;
     const rf_eval_options *options;
     const char *test;
-    rf_callbacks callbacks; /* the engine's own, which are silenced while the methods run */
     rf_label started;
 
     /* On rank 0. */
@@ -80,17 +78,15 @@ rf_status rf_comparison_open(rf_engine *engine, const rf_eval_options *options, 
 rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs);
 
 /* Tells all ranks which attempts rank 0 has recalled. Unless that is all of them, it runs each method once on a short
- * prompt. From here on the engine is silent. */
+ * prompt. */
 rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs);
 
-/* One prefill of ids that all ranks hold. The method is set up as for the prompt `like`. `after` is called on the ranks
- * that took part, while the pass is open. All pointers but the prompt may be NULL. */
+/* One prefill of ids that all ranks hold. The method is set up as for the prompt `like`. */
 typedef struct {
     const rf_prompt *prompt;
     int like, method;
     rf_outputs outputs;
-    rf_observer observer;
-    rf_status (*after)(void *context, const rf_prefill *prefill);
+    rf_pass_hooks hooks;
 } rf_trial;
 
 rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result);

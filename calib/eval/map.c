@@ -62,7 +62,7 @@ static rf_status take_map(rf_comparison *c, const rf_prompt *prompt, survey *s) 
     RF_TRY(rf_agree(world, RF_NEW(s->map.bits, words_of(&s->map))));
     for (; s->method < c->methods; s->method++) {
         const rf_trial trial = {prompt, c->longest, s->method, .outputs.kept_tiles = true,
-                                .observer = {.layer_done = copy_rows, .context = s}};
+                                .hooks.observer = {.layer_done = copy_rows, .context = s}};
         RF_TRY(rf_comparison_prefill(c, &trial, NULL));
     }
     RF_TRY(rf_all_sum(world, s->map.bits, words_of(&s->map), MPI_UINT32_T));

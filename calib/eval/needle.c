@@ -95,8 +95,8 @@ static rf_status read_haystack(job *j) {
         if (j->haystack.ids[i] >= reader->config->vocabulary)
             return rf_refuse("the haystack has the id %d, which this model lacks.", j->haystack.ids[i]);
     if (o->input_count && j->haystack.count < longest)
-        rf_engine_note(j->comparison.engine, "the haystack has %s tokens, so longer prompts repeat it.",
-                       rf_grouped(j->haystack.count).text);
+        rf_note(j->comparison.engine->callbacks, "the haystack has %s tokens, so longer prompts repeat it.",
+                rf_grouped(j->haystack.count).text);
     return RF_OK;
 }
 

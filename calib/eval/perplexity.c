@@ -140,7 +140,7 @@ static rf_status judge(job *j, int text, int method, const prediction *own) {
     return status;
 }
 
-static rf_status keep_states(void *states, const rf_prefill *prefill) { return rf_states_keep(prefill, states); }
+static rf_status keep_states(void *states, const rf_pass *pass) { return rf_states_keep(&pass->prefill, states); }
 
 static rf_status keep(job *j, int prompt, int method, const rf_result *result) {
     RF_TRY(rf_comparison_record(&j->comparison, prompt, method, j->texts.at[text_of(j, prompt)].ids, result));
@@ -155,8 +155,8 @@ static rf_status run_method(job *j, int prompt, int method, prediction *own) {
                             .like = prompt,
                             .method = method,
                             .outputs = EVERY_TOKEN,
-                            .observer.context = &own->states,
-                            .after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
+                            .hooks.observer.context = &own->states,
+                            .hooks.after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
     RF_TRY(rf_comparison_prefill(c, &trial, &own->result));
     if (is_judged(j, prompt)) RF_TRY(judge(j, text, method, own));
     return rf_agree(world, world->rank == 0 ? keep(j, prompt, method, own->result) : RF_OK);

@@ -30,8 +30,8 @@ static rf_status write_prompts(const rf_comparison *c, const rf_question_set *qu
     if (status != RF_OK) rf_draft_discard(&draft);
     RF_TRY(status);
     RF_TRY(rf_draft_commit(&draft));
-    rf_engine_note(c->engine, "wrote %s prompts to %s, and ran none.", rf_grouped(c->prompts).text,
-                   c->options->prompts_out);
+    rf_note(c->engine->callbacks, "wrote %s prompts to %s, and ran none.", rf_grouped(c->prompts).text,
+            c->options->prompts_out);
     return RF_OK;
 }
 
@@ -106,7 +106,7 @@ static rf_status answer(rf_comparison *c, const rf_question_set *questions, int 
         .attention = c->specs[method].text,
         .calibration = rf_calibration_for(c, question, method)};
     rf_result *result = NULL;
-    RF_TRY(rf_run(c->engine, &run, &result));
+    RF_TRY(rf_run_silently(c->engine, &run, &result));
     const rf_status status = world->rank == 0 ? take_answer(c, questions, question, method, prompt, result) : RF_OK;
     rf_result_free(result);
     return rf_agree(world, status);
@@ -155,9 +155,9 @@ static rf_status use_chat(rf_comparison *c, json_t *kwargs) {
     if (rf_tokenizer_chat_reads(reader->tokenizer, "enable_thinking") && !json_object_get(kwargs, "enable_thinking")) {
         json_object_set_new(kwargs, "enable_thinking", json_false());
         RF_TRY(rf_tokenizer_use_chat(reader->tokenizer, reader->folder, kwargs));
-        rf_engine_note(c->engine,
-                       "thinking is turned off. To have it, give --chat-template-kwargs "
-                       "'{\"enable_thinking\": true}' and a large --generate.");
+        rf_note(c->engine->callbacks,
+                "thinking is turned off. To have it, give --chat-template-kwargs "
+                "'{\"enable_thinking\": true}' and a large --generate.");
     }
     if (json_object_size(kwargs) == 0) return RF_OK;
     c->template_kwargs = json_dumps(kwargs, JSON_COMPACT | JSON_SORT_KEYS);

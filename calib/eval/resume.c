@@ -33,7 +33,7 @@ static rf_provenance provenance_of(const rf_comparison *c, const rf_attempt *att
 
 static json_t *hardware_of(const rf_engine *engine) {
     const rf_device *device = engine->device;
-    return json_sprintf("%d x %s, %s, %s, %d threads", engine->ring_size, device->name, rf_dtype_name(device->dtype),
+    return json_sprintf("%d x %s, %s, %s, %d threads", engine->ring->size, device->name, rf_dtype_name(device->dtype),
                         device->kernel, device->on_host ? engine->threads : 1);
 }
 
@@ -105,9 +105,9 @@ void rf_comparison_note_recalled(const rf_comparison *c, const char *place, cons
         done += c->attempts[i].done;
         untimed += isnan(c->attempts[i].seconds) != 0;
     }
-    if (done > 0) rf_engine_note(c->engine, "%s holds %d of the %d %s.", place, done, attempts, noun);
+    if (done > 0) rf_note(c->engine->callbacks, "%s holds %d of the %d %s.", place, done, attempts, noun);
     if (untimed > 0)
-        rf_engine_note(c->engine, "%d of those ran on other hardware, so their times are left out.", untimed);
+        rf_note(c->engine->callbacks, "%d of those ran on other hardware, so their times are left out.", untimed);
 }
 
 /* ---- The job's own log ---- */
@@ -171,7 +171,7 @@ rf_status rf_comparison_open_log(rf_comparison *c, rf_take_outcome *take, void *
     const rf_status status = open_log(c, &(replay){c, take, context});
     if (status == RF_FAILED) return status;
     if (status != RF_OK) {
-        rf_engine_note(c->engine, "if this job is stopped, its work is lost: %s", rf_last_error());
+        rf_note(c->engine->callbacks, "if this job is stopped, its work is lost: %s", rf_last_error());
         rf_log_close(log);
     }
     rf_comparison_note_recalled(c, log->path.text, "runs");

@@ -108,9 +108,9 @@ static void set_origin(const rf_comparison *c, rf_eval_row *row) {
     row->rope = origin.rope;
     row->hardware = origin.hardware;
     row->device = c->engine->device->name;
-    row->ranks = c->engine->ring_size;
+    row->ranks = c->engine->ring->size;
     row->threads = c->engine->device->on_host ? (double)c->engine->threads : NAN;
-    row->layout = c->engine->ring_size > 1 ? rf_layout_names[c->engine->layout] : "";
+    row->layout = c->engine->ring->size > 1 ? rf_layout_names[c->engine->ring->layout] : "";
     row->dtype = origin.dtype;
     row->kernel = origin.kernel;
     row->started = c->started.text;
@@ -194,6 +194,6 @@ static bool were_saved(const rf_comparison *c) {
 rf_status rf_comparison_save_rows(const rf_comparison *c) {
     if (!c->options->csv) return RF_OK;
     if (!were_saved(c)) return rf_table_append(&c->result->rows, 0, c->options->csv);
-    rf_engine_note(c->engine, "%s has these rows already.", c->options->csv);
+    rf_note(c->engine->callbacks, "%s has these rows already.", c->options->csv);
     return RF_OK;
 }

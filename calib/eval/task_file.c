@@ -115,9 +115,9 @@ static void find_choice_rules(const rf_task_setting *s, rf_task_file *file) {
     file->rules = (rf_task_rules){.metric = RF_CHOICE, .generate = DEFAULT_ANSWER};
     file->template = s->choice_template ? s->choice_template : CHOICE_TEMPLATE;
     if (s->choice_template) return;
-    rf_reader_note(s->reader,
-                   "%s is asked in ringfill's words. For LongBench v2's, give its prompts/0shot.txt as --templates.",
-                   file->path);
+    rf_note(&s->reader->callbacks,
+            "%s is asked in ringfill's words. For LongBench v2's, give its prompts/0shot.txt as --templates.",
+            file->path);
 }
 
 /* From its first question. */

@@ -38,9 +38,9 @@ static rf_status measure_link(measurements *s, const rf_config *config) {
     const int blocks = device->on_host ? 32 : 1024;
     rf_traffic traffic = {
         .tokens = blocks * RF_BLOCK_ROWS, .repeats = 1, .row_bytes = (int)rf_kv_row_bytes(config, device->dtype)};
-    RF_TRY(rf_time_traffic(s->engine->transport, s->engine->ring_order, s->engine->ring_size, &traffic));
+    RF_TRY(rf_time_traffic(s->engine->transport, s->engine->ring->order, s->engine->ring->size, &traffic));
     if (traffic.wrong_words > 0) return rf_fail("the ring spoils data. Run `ringfill doctor`.");
-    const int64_t steps = rf_ceil_div(blocks, rf_panel_blocks(blocks)) * (s->engine->ring_size - 1);
+    const int64_t steps = rf_ceil_div(blocks, rf_panel_blocks(blocks)) * (s->engine->ring->size - 1);
     s->link = (double)steps * traffic.message_bytes / traffic.seconds;
     return RF_OK;
 }
@@ -64,7 +64,7 @@ static bool alike(const rf_device_kind *a, const rf_device_kind *b) {
 
 /* Neighbours on the ring that are alike make one kind, with their mean rates. Returns how many they are. */
 static int merge_ranks(const measurements *s, int first, rf_device_kind *kind) {
-    const int *order = s->engine->ring_order;
+    const int *order = s->engine->ring->order;
     int count = 1;
     for (*kind = s->ranks[order[first]]; first + count < s->engine->world.size; count++) {
         const rf_device_kind *next = &s->ranks[order[first + count]];

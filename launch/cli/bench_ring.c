@@ -52,10 +52,9 @@ static rf_status time_all(rf_engine *engine, const bench *b, rf_subsets *subsets
     rf_output_text(out, "one layer's keys and values, at %s a token, over %s\n",
                    rf_byte_size((uint64_t)b->row_bytes).text, transport);
     for (const rf_subset *subset = subsets->at; subset < subsets->at + subsets->count; subset++) {
-        rf_rank(engine, subset);
         for (int i = 0; i < b->lengths.count; i++) {
             rf_traffic traffic = {.tokens = (int)b->lengths.at[i], .row_bytes = b->row_bytes, .repeats = b->repeats};
-            RF_TRY(rf_time_traffic(engine->transport, engine->ring_order, engine->ring_size, &traffic));
+            RF_TRY(rf_time_traffic(engine->transport, subset->order, subset->ring_size, &traffic));
             show(out, subset, &traffic);
             *wrong += traffic.wrong_words;
         }
@@ -93,7 +92,7 @@ rf_status rf_bench_ring_command(int argc, char **argv) {
     if (status == RF_OK && wrong > 0)
         status =
             rf_fail("the ring delivered %s wrong words. `ringfill doctor` names the link.", rf_grouped(wrong).text);
-    rf_subsets_close(engine, &subsets);
+    rf_subsets_close(&subsets);
     rf_close(engine);
     return status;
 }

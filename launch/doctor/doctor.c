@@ -48,7 +48,7 @@ rf_status rf_examine_ranks(rf_engine *engine, rf_examination *examination) {
 rf_status rf_examine_links(rf_engine *engine, rf_examination *examination) {
     if (examination->link_count == 0) return RF_OK;
     const rf_link_test test = engine->device->on_host ? CPU_LINK_TEST : GPU_LINK_TEST;
-    rf_status status = rf_check_links(engine->transport, engine->ring_order, test, examination->links);
+    rf_status status = rf_check_links(engine->transport, engine->ring->order, test, examination->links);
     if (status == RF_OK) status = rf_mpi_uses_tcp(&engine->world, &examination->mpi_over_tcp);
     return rf_engine_conclude(engine, status);
 }

@@ -5,11 +5,12 @@
 #include "base/sizes.h"
 #include "launch/study/median.h"
 #include "launch/study/operations.h"
-#include "runtime/result.h"
+#include "runtime/pass.h"
 
 typedef struct {
-    double seconds;              /* the slowest rank's */
-    double spent[RF_ACTIVITIES]; /* summed over the ranks */
+    double seconds;                                         /* the slowest rank's */
+    double attention_seconds, linear_seconds, wait_seconds; /* the ranks' means */
+    double total_speed;
     double bytes_sent, peak_bytes, tiles_scored, tiles_kept;
 } timing;
 
@@ -22,7 +23,8 @@ typedef struct {
 static void show_progress(void *context, int layers_done) {
     const progress *at = context;
     const double runs = at->runs_done + (double)layers_done / at->engine->model->config.layers;
-    rf_report_progress(at->engine, at->measured->task, runs / (at->measured->warmups + at->measured->repeats));
+    rf_report_progress(at->engine->callbacks, at->measured->task,
+                       runs / (at->measured->warmups + at->measured->repeats));
 }
 
 /* ---- The check ---- */
@@ -63,37 +65,14 @@ static void judge(rf_row *row, double error, double bound) {
     if (!(error <= bound)) row->check = "fail";
 }
 
-/* A prefill that is not timed, on the engine's present ring. */
-static rf_status prefill(rf_engine *engine, const rf_measurement *measured, const rf_method_setup *method,
-                         rf_outcome *outcome) {
-    rf_pass pass;
+/* A prefill that is not timed. */
+static rf_status prefill(rf_engine *engine, const rf_measurement *measured, const rf_ring_spec *ring,
+                         const rf_method_setup *method, rf_outcome *outcome) {
+    const rf_prompt_pass pass = {.ring = ring, .prompt = &measured->prompt, .method = method};
     rf_result *result = NULL;
-    rf_status status = rf_pass_open(engine, &measured->prompt, &method->sparsity, (rf_outputs){0}, &pass);
-    if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){0});
-    if (status == RF_OK) status = rf_collect_result(engine, &pass, method, &result);
+    rf_status status = rf_prefill_prompt(engine, &pass, &result);
     if (status == RF_OK) status = keep_outcome(engine, result, outcome);
-    rf_engine_conclude(engine, status);
     rf_result_free(result);
-    rf_pass_close(&pass);
-    return status;
-}
-
-static const rf_method_setup DENSE = {0};
-
-static rf_status prefill_densely_on_first_ring(rf_engine *engine, const rf_measurement *measured) {
-    rf_reference *reference = measured->reference;
-    int *const ring_order = engine->ring_order;
-    const int ring_size = engine->ring_size;
-    const rf_layout_kind layout = engine->layout;
-
-    engine->ring_order = reference->ring_order;
-    engine->ring_size = reference->ring_size;
-    engine->layout = reference->layout;
-    const rf_status status = prefill(engine, measured, &DENSE, &reference->dense);
-
-    engine->ring_order = ring_order;
-    engine->ring_size = ring_size;
-    engine->layout = layout;
     return status;
 }
 
@@ -114,18 +93,19 @@ static void judge_tiles(const rf_engine *engine, const rf_measurement *measured,
  * disturb. scratch: for the caller to free. */
 static rf_status judge_despite_tipping(rf_engine *engine, const rf_measurement *measured, const rf_outcome *found,
                                        rf_outcome *scratch, rf_row *row) {
-    const rf_reference *reference = measured->reference;
+    static const rf_method_setup dense;
+    rf_reference *reference = measured->reference;
     const double rounding = rounding_bound(engine);
 
     /* One ring always rounds alike, so it repeats itself. Several runs have shown that already. */
     if (measured->warmups + measured->repeats == 1) {
-        RF_TRY(prefill(engine, measured, measured->method, scratch));
+        RF_TRY(prefill(engine, measured, &measured->ring, measured->method, scratch));
         judge(row, distance(engine, scratch, found), rounding);
     }
 
     /* Dense attention decides nothing, and uses the same devices, weights and links. */
-    if (!reference->dense.logits) RF_TRY(prefill_densely_on_first_ring(engine, measured));
-    RF_TRY(prefill(engine, measured, &DENSE, scratch));
+    if (!reference->dense.logits) RF_TRY(prefill(engine, measured, &reference->ring, &dense, &reference->dense));
+    RF_TRY(prefill(engine, measured, &measured->ring, &dense, scratch));
     judge(row, distance(engine, scratch, &reference->dense), rounding);
 
     /* The method does as much work as on the first ring, and stays about as near to dense attention. */
@@ -154,64 +134,53 @@ static rf_status check_against_reference(rf_engine *engine, const rf_measurement
     return status;
 }
 
-/* Takes the outcome's logits. */
-static rf_status become_reference(rf_engine *engine, rf_outcome *found, rf_reference *reference) {
-    *reference = (rf_reference){.first = *found, .ring_size = engine->ring_size, .layout = engine->layout};
-    found->logits = NULL;
-    RF_TRY(rf_agree(&engine->world, RF_NEW(reference->ring_order, engine->world.size)));
-    for (int ring_rank = 0; ring_rank < engine->world.size && reference->ring_order; ring_rank++)
-        reference->ring_order[ring_rank] = engine->ring_order[ring_rank];
-    return RF_OK;
-}
-
 void rf_reference_free(rf_reference *reference) {
     free(reference->first.logits);
     free(reference->dense.logits);
-    free(reference->ring_order);
     *reference = (rf_reference){0};
 }
 
 /* ---- The timing ---- */
 
-static rf_status read_timing(rf_engine *engine, const rf_pass *pass, const rf_result *result, rf_measurement *measured,
-                             timing *run) {
-    *run = (timing){.tiles_scored = (double)result->tiles_scored, .tiles_kept = (double)result->tiles_kept};
-    measured->power = 0;
-    for (int ring_rank = 0; ring_rank < engine->ring_size; ring_rank++) {
-        const rf_rank_result *rank = &result->ranks[engine->ring_order[ring_rank]];
-        measured->power += rank->speed;
-        run->seconds = fmax(run->seconds, rank->seconds);
-        run->bytes_sent += (double)rank->bytes_sent;
-        run->peak_bytes = fmax(run->peak_bytes, (double)rank->peak_bytes);
+static timing timing_of(const rf_result *result, const rf_ring_spec *ring) {
+    timing run = {.tiles_scored = (double)result->tiles_scored, .tiles_kept = (double)result->tiles_kept};
+    for (int ring_rank = 0; ring_rank < ring->size; ring_rank++) {
+        const rf_rank_result *rank = &result->ranks[ring->order[ring_rank]];
+        run.total_speed += rank->speed;
+        run.seconds = fmax(run.seconds, rank->seconds);
+        run.bytes_sent += (double)rank->bytes_sent;
+        run.peak_bytes = fmax(run.peak_bytes, (double)rank->peak_bytes);
     }
-    memcpy(run->spent, pass->prefill.ring.timeline.seconds, sizeof run->spent);
-    return rf_all_sum(&engine->world, run->spent, RF_ACTIVITIES, MPI_DOUBLE);
+    run.attention_seconds =
+        (rf_result_seconds(result, RF_SELECTING) + rf_result_seconds(result, RF_ATTENDING)) / ring->size;
+    run.linear_seconds = rf_result_linear_seconds(result) / ring->size;
+    run.wait_seconds = rf_result_seconds(result, RF_WAITING) / ring->size;
+    return run;
 }
 
-static rf_status trace(rf_engine *engine, const rf_measurement *measured, const rf_pass *pass, const rf_row *row) {
+static rf_status run_once(rf_engine *engine, const rf_measurement *measured, int runs_done, timing *run,
+                          rf_outcome *outcome, const rf_row *row) {
     char name[512];
     snprintf(name, sizeof name, "%s tokens, ranks %s, %s, %s", rf_grouped(measured->prompt.count).text, row->subset,
              row->attention, row->layout);
-    return rf_trace_add(engine, measured->trace, &pass->prefill.ring.timeline, name);
-}
-
-static rf_status run_once(rf_engine *engine, rf_measurement *measured, int runs_done, timing *run, rf_outcome *outcome,
-                          const rf_row *row) {
-    rf_pass pass;
-    rf_result *result = NULL;
     progress at = {engine, measured, runs_done};
+    const bool last = runs_done == measured->warmups + measured->repeats - 1;
+    const rf_prompt_pass pass = {.ring = &measured->ring,
+                                 .prompt = &measured->prompt,
+                                 .method = measured->method,
+                                 .hooks.observer = {.progress = show_progress, .context = &at},
+                                 .trace = last ? measured->trace : NULL,
+                                 .name = name};
+
+    rf_result *result = NULL;
     engine->device->peak_bytes = engine->device->bytes_held;
-    rf_status status = rf_pass_open(engine, &measured->prompt, &measured->method->sparsity, (rf_outputs){0}, &pass);
-    if (status == RF_OK) status = rf_pass_run(engine, &pass, &(rf_observer){.progress = show_progress, .context = &at});
-    if (status == RF_OK) status = rf_collect_result(engine, &pass, measured->method, &result);
-    if (status == RF_OK) status = read_timing(engine, &pass, result, measured, run);
-    if (status == RF_OK) status = keep_outcome(engine, result, outcome);
-    if (status == RF_OK && runs_done == measured->warmups + measured->repeats - 1)
-        status = trace(engine, measured, &pass, row);
-    rf_engine_conclude(engine, status);
+    rf_status status = rf_prefill_prompt(engine, &pass, &result);
+    if (status == RF_OK) {
+        *run = timing_of(result, &measured->ring);
+        status = keep_outcome(engine, result, outcome);
+    }
     show_progress(&at, engine->model->config.layers); /* a rank 0 that sleeps has seen no layer go by */
     rf_result_free(result);
-    rf_pass_close(&pass);
     return status;
 }
 
@@ -222,17 +191,16 @@ static void fill_in(const rf_engine *engine, const timing *run, int64_t tokens, 
     row->tokens_per_second = (double)tokens / run->seconds;
     row->tflops = (dense.linear + attention_done * dense.attention) / run->seconds / 1e12;
     row->kept_share = run->tiles_kept / dense.tiles;
-    row->attention_seconds = (run->spent[RF_SELECTING] + run->spent[RF_ATTENDING]) / engine->ring_size;
-    row->linear_seconds =
-        (run->spent[RF_PROJECTING] + run->spent[RF_IN_MLP] + run->spent[RF_IN_HEAD]) / engine->ring_size;
-    row->wait_seconds = run->spent[RF_WAITING] / engine->ring_size;
+    row->attention_seconds = run->attention_seconds;
+    row->linear_seconds = run->linear_seconds;
+    row->wait_seconds = run->wait_seconds;
     row->idle_seconds = fmax(run->seconds - row->attention_seconds - row->linear_seconds - row->wait_seconds, 0);
     row->bytes_sent = run->bytes_sent;
     row->peak_bytes = run->peak_bytes;
 }
 
 /* first, later: for the caller to free. */
-static rf_status run_and_check(rf_engine *engine, rf_measurement *measured, timing *runs, rf_outcome *first,
+static rf_status run_and_check(rf_engine *engine, const rf_measurement *measured, timing *runs, rf_outcome *first,
                                rf_outcome *later, rf_row *row) {
     rf_reference *reference = measured->reference;
     row->check = reference->first.logits ? "pass" : "reference";
@@ -241,8 +209,11 @@ static rf_status run_and_check(rf_engine *engine, rf_measurement *measured, timi
         RF_TRY(run_once(engine, measured, run, &runs[rf_max(run - measured->warmups, 0)], outcome, row));
         judge(row, distance(engine, outcome, first), rounding_bound(engine));
     }
-    if (!reference->first.logits) return become_reference(engine, first, reference);
-    return check_against_reference(engine, measured, first, row);
+    if (reference->first.logits) return check_against_reference(engine, measured, first, row);
+
+    *reference = (rf_reference){.first = *first, .ring = measured->ring};
+    first->logits = NULL;
+    return RF_OK;
 }
 
 rf_status rf_measure(rf_engine *engine, rf_measurement *measured, rf_row *row) {
@@ -260,6 +231,7 @@ rf_status rf_measure(rf_engine *engine, rf_measurement *measured, rf_row *row) {
         text += snprintf(text, 16, "%s%.6g", i ? " " : "", seconds[i]);
     }
     row->repeat_seconds = measured->repeat_seconds;
+    measured->total_speed = runs[0].total_speed;
     fill_in(engine, &runs[rf_median_index(seconds, measured->repeats)], measured->prompt.count, row);
     return RF_OK;
 }

@@ -1,4 +1,4 @@
-/* Timing one case: a prompt on the engine's present ring, several times over. */
+/* Timing one case: a prompt on a ring, several times over. */
 #ifndef RF_LAUNCH_STUDY_MEASURE_H
 #define RF_LAUNCH_STUDY_MEASURE_H
 
@@ -18,15 +18,14 @@ typedef struct {
 typedef struct {
     rf_outcome first;
     rf_outcome dense; /* of the same prompt on the same ring, once a check has needed it */
-    int *ring_order;  /* that ring */
-    int ring_size;
-    rf_layout_kind layout;
+    rf_ring_spec ring;
 } rf_reference;
 
 void rf_reference_free(rf_reference *reference);
 
 typedef struct {
     rf_prompt prompt;
+    rf_ring_spec ring; /* its order must outlive the reference */
     const rf_method_setup *method;
     rf_reference *reference;
     int warmups, repeats;
@@ -34,7 +33,7 @@ typedef struct {
     rf_trace *trace;  /* gets the last run */
 
     /* Set by rf_measure. */
-    double power; /* the sum of the ring's ranks' speeds */
+    double total_speed; /* of the ring's ranks */
     char repeat_seconds[RF_MOST_REPEATS * 16];
 } rf_measurement;
 

@@ -8,7 +8,6 @@
 #include "launch/study/measure.h"
 #include "launch/study/operations.h"
 #include "launch/study/subset.h"
-#include "runtime/outputs.h"
 #include "runtime/pass.h"
 
 enum { MOST_VALUES = 64 };
@@ -24,7 +23,7 @@ typedef struct {
     int64_t length, tokens;
     const char *attention;
     const rf_subset *subset;
-    rf_layout_kind layout;
+    rf_ring_spec ring;      /* of that subset */
     rf_reference reference; /* this and the next two are set in the first case of its tokens and method */
     rf_method_set methods;
     char *calibration; /* chosen once, so that a new one in the cache changes nothing */
@@ -45,7 +44,7 @@ typedef struct {
     rf_guard guard;
 
     const study_case *baseline; /* the present curve's first case that ran */
-    double baseline_tflops, baseline_power;
+    double baseline_tflops, baseline_speed;
 } study;
 
 /* names: the choices, or NULL for counts. */
@@ -87,7 +86,7 @@ static void list_curve(study *s, study_case next) {
         next.tokens = rf_scaled_tokens(&s->engine->model->config, next.scaling, next.length, factor);
         /* On one rank all layouts are the same, and that is the dearest case. */
         for (int i = 0; i < (next.subset->ring_size > 1 ? s->layouts.count : 1); i++) {
-            next.layout = (rf_layout_kind)s->layouts.at[i];
+            next.ring = rf_subset_ring(next.subset, (rf_layout_kind)s->layouts.at[i]);
             s->cases[s->case_count++] = next;
         }
     }
@@ -105,11 +104,6 @@ static rf_status list_cases(study *s) {
     return RF_OK;
 }
 
-static void take_ranks(study *s, const study_case *c) {
-    rf_rank(s->engine, c->subset);
-    s->engine->layout = c->layout;
-}
-
 static study_case *first_alike(const study *s, const study_case *c) {
     study_case *first = s->cases;
     while (first->tokens != c->tokens || first->attention != c->attention) first++;
@@ -117,17 +111,21 @@ static study_case *first_alike(const study *s, const study_case *c) {
 }
 
 /* The status of the case's row. Unless it is "ok", rf_last_error() says why. */
-static const char *prospect(study *s, const study_case *c) {
+static const char *case_status(study *s, const study_case *c) {
     const int limit = s->engine->model->config.max_tokens;
-    take_ranks(s, c);
     const rf_outputs outputs = {.methods = first_alike(s, c)->methods};
-    if (c->tokens <= limit) return rf_pass_fits(s->engine, (int)c->tokens, outputs) == RF_OK ? "ok" : "no-memory";
-    rf_set_error("this model's limit is %s tokens.", rf_grouped(limit).text);
-    return "too-long";
+    if (c->tokens > limit) {
+        rf_set_error("this model's limit is %s tokens.", rf_grouped(limit).text);
+        return "too-long";
+    }
+    const rf_sequence sequence = {.tokens = (int)c->tokens};
+    return rf_sequence_fits(s->engine, &c->ring, sequence, outputs) == RF_OK ? "ok" : "no-memory";
 }
 
 static const char *input_name(const rf_input *input) {
-    return input->text_file ? input->text_file : input->ids_file ? input->ids_file : input->text ? "--prompt" : NULL;
+    if (input->text_file) return input->text_file;
+    if (input->ids_file) return input->ids_file;
+    return input->text ? "--prompt" : NULL;
 }
 
 static rf_status get_prompt(study *s) {
@@ -135,7 +133,7 @@ static rf_status get_prompt(study *s) {
     const char *name = input_name(&s->options->input);
     int64_t longest = 0;
     for (const study_case *c = s->cases; c < s->cases + s->case_count; c++)
-        if (rf_same(prospect(s, c), "ok")) longest = rf_max(longest, c->tokens);
+        if (rf_same(case_status(s, c), "ok")) longest = rf_max(longest, c->tokens);
 
     RF_TRY(rf_agree_on(&engine->world, "the input", name));
     if (!name && engine->model->stored)
@@ -161,13 +159,14 @@ static rf_status get_prompt(study *s) {
         rf_grouped(s->prompt.count).text, rf_grouped(longest).text);
 }
 
-static rf_status open_method(const study *s, const study_case *c, rf_method_setup *method) {
+static rf_status open_method(const study *s, const study_case *c, bool quiet, rf_method_setup *method) {
     rf_sparsity sparsity;
     *method = (rf_method_setup){0};
     RF_TRY(rf_sparsity_parse(c->attention, &sparsity));
     const char *calibration = first_alike(s, c)->calibration;
     if (!calibration && rf_sparsity_calibrated(&sparsity)) calibration = s->options->calibration;
-    return rf_method_open(s->engine, c->attention, calibration, (int)c->tokens, method);
+    const rf_method_options options = {.attention = c->attention, .calibration = calibration, .quiet = quiet};
+    return rf_method_open(s->engine, &options, (int)c->tokens, method);
 }
 
 /* It may be one that the store gave. */
@@ -183,7 +182,7 @@ static rf_status try_methods(study *s) {
     for (study_case *c = s->cases; c < s->cases + s->case_count; c++) {
         if (c != first_alike(s, c) || c->tokens > s->engine->model->config.max_tokens) continue;
         rf_method_setup method;
-        rf_status status = open_method(s, c, &method);
+        rf_status status = open_method(s, c, false, &method);
         if (status == RF_OK) status = rf_agree(&s->engine->world, keep_calibration(s, c, method.calibration.text));
         c->methods = rf_sparsity_methods(&method.sparsity);
         rf_method_close(s->engine, &method);
@@ -232,7 +231,7 @@ static rf_row describe(const study *s, const study_case *c) {
     row.length = (double)c->length;
     row.tokens = (double)c->tokens;
     row.attention = c->attention;
-    row.layout = rf_layout_names[c->layout];
+    row.layout = rf_layout_names[c->ring.layout];
     row.subset = c->subset->name.text;
     row.ranks = c->subset->ring_size;
     row.hosts = c->subset->hosts;
@@ -260,6 +259,7 @@ static rf_status measure_and_record(study *s, const study_case *c, const rf_meth
     rf_label task;
     snprintf(task.text, sizeof task.text, "case %d of %d", (int)(c - s->cases) + 1, s->case_count);
     rf_measurement measured = {.prompt = {.ids = s->prompt.ids, .count = c->tokens},
+                               .ring = c->ring,
                                .method = method,
                                .reference = &first_alike(s, c)->reference,
                                .warmups = s->options->warmups,
@@ -272,11 +272,11 @@ static rf_status measure_and_record(study *s, const study_case *c, const rf_meth
     if (!s->baseline || s->baseline->curve != c->curve) {
         s->baseline = c;
         s->baseline_tflops = row.tflops;
-        s->baseline_power = measured.power;
+        s->baseline_speed = measured.total_speed;
     }
     row.baseline = s->baseline->subset->name.text;
     row.speedup = row.tflops / s->baseline_tflops;
-    row.ideal_speedup = measured.power / s->baseline_power;
+    row.ideal_speedup = measured.total_speed / s->baseline_speed;
     row.efficiency = row.speedup / row.ideal_speedup;
 
     const rf_sparsity_name used = rf_sparsity_describe(&method->sparsity);
@@ -288,7 +288,7 @@ static rf_status measure_and_record(study *s, const study_case *c, const rf_meth
 static rf_status run_case(study *s, const study_case *c) {
     rf_engine *engine = s->engine;
     rf_row row = describe(s, c);
-    row.status = prospect(s, c);
+    row.status = case_status(s, c);
     if (!rf_was_measured(&row)) {
         char note[RF_MESSAGE_BYTES];
         snprintf(note, sizeof note, "%s", rf_last_error());
@@ -297,10 +297,7 @@ static rf_status run_case(study *s, const study_case *c) {
     }
 
     rf_method_setup method;
-    const rf_callbacks callbacks = engine->callbacks;
-    engine->callbacks.note = NULL; /* try_methods has given its warnings */
-    rf_status status = open_method(s, c, &method);
-    engine->callbacks = callbacks;
+    rf_status status = open_method(s, c, true, &method); /* try_methods has given the warnings */
     if (status == RF_OK) status = measure_and_record(s, c, &method, row);
     rf_method_close(engine, &method);
     return status;
@@ -328,7 +325,7 @@ static rf_status run_study(study *s) {
     RF_TRY(rf_agree(world, list_cases(s)));
     RF_TRY(try_methods(s));
     RF_TRY(get_prompt(s));
-    if (earlier > 0) rf_engine_note(s->engine, "%s exists, so the new rows follow its %d.", out, earlier);
+    if (earlier > 0) rf_note(s->engine->callbacks, "%s exists, so the new rows follow its %d.", out, earlier);
 
     if (out) RF_TRY(rf_engine_hash_weights(s->engine));
     s->started = rf_utc_now();
@@ -344,12 +341,10 @@ static rf_status run_study(study *s) {
 
 rf_status rf_study(rf_engine *engine, const rf_study_options *options, rf_table *table) {
     study s = {.engine = engine, .options = options, .table = table};
-    const rf_layout_kind layout = engine->layout;
     const rf_status status = rf_engine_conclude(engine, run_study(&s));
-    engine->layout = layout;
     rf_guard_close(&s.guard);
     rf_trace_close(&s.trace);
-    rf_subsets_close(engine, &s.subsets);
+    rf_subsets_close(&s.subsets);
     for (int i = 0; i < s.case_count; i++) {
         rf_reference_free(&s.cases[i].reference);
         free(s.cases[i].calibration);

@@ -25,8 +25,11 @@ static void list_devices(const candidate *all, const int *ranks, int count, char
         const char *device = all[ranks[i]].device;
         int before = 0;
         int alike = 0;
-        for (int j = 0; j < count; j++)
-            if (strcmp(all[ranks[j]].device, device) == 0) alike++, before += j < i;
+        for (int j = 0; j < count; j++) {
+            if (strcmp(all[ranks[j]].device, device) != 0) continue;
+            alike++;
+            if (j < i) before++;
+        }
         const size_t used = strlen(text);
         if (before == 0) snprintf(text + used, capacity - used, "%s%d x %s", used ? " + " : "", alike, device);
     }
@@ -46,12 +49,14 @@ static rf_status choose(const rf_engine *engine, const char *subset, char *term,
         return rf_refuse("--ranks takes counts from 1, such as 4 or h100:2+a6000:2, not '%s'.", subset);
     const char *device = colon ? trim(term) : NULL;
     for (int i = 0; i < engine->world.size && wanted > 0; i++) {
-        candidate *rank = &all[engine->ring_order[i]];
-        if (!rank->chosen && (!device || has_word(rank->device, device))) rank->chosen = true, wanted--;
+        candidate *rank = &all[engine->ring->order[i]];
+        if (rank->chosen || (device && !has_word(rank->device, device))) continue;
+        rank->chosen = true;
+        wanted--;
     }
     if (wanted == 0) return RF_OK;
     char present[512];
-    list_devices(all, engine->ring_order, engine->world.size, present, sizeof present);
+    list_devices(all, engine->ring->order, engine->world.size, present, sizeof present);
     return rf_refuse("--ranks %s asks for more than this job's %s. Start more ranks, or ask for those.", subset,
                      present);
 }
@@ -64,8 +69,11 @@ static rf_status pick(const rf_engine *engine, candidate *all, rf_subset *subset
 
     RF_TRY(RF_NEW(subset->order, world->size));
     for (int i = 0, last = world->size; i < world->size; i++) {
-        const int rank = engine->ring_order[i];
-        subset->order[all[rank].chosen ? subset->ring_size++ : --last] = rank;
+        const int rank = engine->ring->order[i];
+        if (all[rank].chosen)
+            subset->order[subset->ring_size++] = rank;
+        else
+            subset->order[--last] = rank;
     }
     for (int ring_rank = 0; ring_rank < subset->ring_size; ring_rank++) {
         int first = 0;
@@ -79,8 +87,6 @@ static rf_status pick(const rf_engine *engine, candidate *all, rf_subset *subset
 
 static rf_status pick_all(const rf_engine *engine, const char *list, int fewest, candidate *all, rf_subsets *subsets) {
     const int ranks = engine->world.size;
-    RF_TRY(RF_NEW(subsets->whole_ring, ranks));
-    memcpy(subsets->whole_ring, engine->ring_order, (size_t)ranks * sizeof(int));
     RF_TRY(RF_NEW(subsets->at, list ? strlen(list) + 1 : 32));
     for (int64_t count = fewest; !list && count < 2 * (int64_t)ranks; count *= 2)
         snprintf(subsets->at[subsets->count++].name.text, sizeof(rf_item), "%d", (int)rf_min(count, ranks));
@@ -103,16 +109,8 @@ rf_status rf_subsets_open(rf_engine *engine, const char *list, int fewest, rf_su
     return status;
 }
 
-void rf_rank(rf_engine *engine, const rf_subset *subset) {
-    memcpy(engine->ring_order, subset->order, (size_t)engine->world.size * sizeof(int));
-    engine->ring_size = subset->ring_size;
-}
-
-void rf_subsets_close(rf_engine *engine, rf_subsets *subsets) {
-    if (subsets->whole_ring)
-        rf_rank(engine, &(rf_subset){.ring_size = engine->world.size, .order = subsets->whole_ring});
+void rf_subsets_close(rf_subsets *subsets) {
     for (int i = 0; i < subsets->count; i++) free(subsets->at[i].order);
     free(subsets->at);
-    free(subsets->whole_ring);
     *subsets = (rf_subsets){0};
 }

@@ -15,15 +15,15 @@ typedef struct {
 typedef struct {
     int count;
     rf_subset *at;
-    int *whole_ring;
 } rf_subsets;
 
 /* list: subsets apart by commas, or NULL for `fewest` ranks, twice as many and so on, and all. Collective. Close them
- * after a failure too: that also gives every rank its place back. */
+ * after a failure too. */
 rf_status rf_subsets_open(rf_engine *engine, const char *list, int fewest, rf_subsets *subsets);
-void rf_subsets_close(rf_engine *engine, rf_subsets *subsets);
+void rf_subsets_close(rf_subsets *subsets);
 
-/* From here on the engine's ring is this subset. */
-void rf_rank(rf_engine *engine, const rf_subset *subset);
+static inline rf_ring_spec rf_subset_ring(const rf_subset *subset, rf_layout_kind layout) {
+    return (rf_ring_spec){subset->order, subset->ring_size, layout};
+}
 
 #endif

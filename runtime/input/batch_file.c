@@ -122,8 +122,8 @@ static void note_ignored(const rf_reader *reader, const char *name, json_t *igno
         snprintf(names + strlen(names), 48, "%s\"%s\"", count++ > 0 ? ", " : "", key);
     }
     if (count > 0)
-        rf_reader_note(reader, "%s: these fields are ignored: %s%s.", name, names,
-                       json_object_size(ignored) > MOST_IGNORED ? " and more" : "");
+        rf_note(&reader->callbacks, "%s: these fields are ignored: %s%s.", name, names,
+                json_object_size(ignored) > MOST_IGNORED ? " and more" : "");
 }
 
 rf_status rf_read_batch_file(const rf_reader *reader, const rf_input *input, const rf_request *defaults,

@@ -110,7 +110,8 @@ static void warn_of_unread(reading *r, const json_t *kwargs) {
     json_object_foreach((json_t *)kwargs, name, value) {
         if (json_object_get(r->unread, name) || rf_tokenizer_chat_reads(r->reader->tokenizer, name)) continue;
         json_object_set(r->unread, name, value);
-        rf_reader_note(r->reader, "warning: this model's chat template never reads \"%s\".", rf_shown_id(name).text);
+        rf_note(&r->reader->callbacks, "warning: this model's chat template never reads \"%s\".",
+                rf_shown_id(name).text);
     }
 }
 
@@ -135,9 +136,9 @@ static void warn_of_template(reading *r, const rf_request *request, const rf_pro
         prompt->chat && request->text.at && rf_holds_chat_turn(request->text.at, request->text.bytes);
     if (r->warned_of_turn || !(two_starts || two_turns)) return;
     r->warned_of_turn = true;
-    rf_reader_note(r->reader, "warning: %s %s.", request->name,
-                   two_starts ? "begins with the start token, and the tokenizer adds another"
-                              : "holds a chat's turns already. --chat spells them out as text, inside its own");
+    rf_note(&r->reader->callbacks, "warning: %s %s.", request->name,
+            two_starts ? "begins with the start token, and the tokenizer adds another"
+                       : "holds a chat's turns already. --chat spells them out as text, inside its own");
 }
 
 static rf_status find_turn_end(const reading *r, rf_prompt *prompt) {
@@ -261,12 +262,11 @@ static void note_cuts(const reading *r) {
     if (!longest) return;
     const rf_label had = rf_grouped(longest->count + longest->cut), has = rf_grouped(longest->count);
     if (count == 1)
-        rf_reader_note(r->reader, "%s has %s tokens; its %s is cut, to leave %s.", r->cut_name, had.text,
-                       side_names[r->side], has.text);
+        rf_note(&r->reader->callbacks, "%s has %s tokens; its %s is cut, to leave %s.", r->cut_name, had.text,
+                side_names[r->side], has.text);
     else
-        rf_reader_note(r->reader, "%s of the %s documents have their %s cut; the longest, from %s tokens to %s.",
-                       rf_grouped(count).text, rf_grouped(r->prompts->count).text, side_names[r->side], had.text,
-                       has.text);
+        rf_note(&r->reader->callbacks, "%s of the %s documents have their %s cut; the longest, from %s tokens to %s.",
+                rf_grouped(count).text, rf_grouped(r->prompts->count).text, side_names[r->side], had.text, has.text);
 }
 
 static rf_status read_all(reading *r, const rf_input *inputs, int count, const rf_truncation *truncation) {

@@ -6,6 +6,9 @@
 #include "model/tokenizer/tokenizer.h"
 #include "ringfill.h"
 
+/* Tells the user something, if the callbacks have a `note`. */
+void rf_note(const rf_callbacks *callbacks, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
 typedef struct {
     const char *folder;      /* of the tokenizer; empty for a random: model */
     const rf_config *config; /* needed only to truncate to fit, and to check prompts */

@@ -122,11 +122,11 @@ rf_shown rf_shown_id(const char *id) {
     return shown;
 }
 
-void rf_reader_note(const rf_reader *reader, const char *format, ...) {
+void rf_note(const rf_callbacks *callbacks, const char *format, ...) {
     char note[RF_MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(note, sizeof note, format, arguments);
     va_end(arguments);
-    if (reader->callbacks.note) reader->callbacks.note(note, reader->callbacks.user);
+    if (callbacks->note) callbacks->note(note, callbacks->user);
 }

@@ -42,6 +42,4 @@ typedef struct {
 /* With ? for each control character, so that a message stays on its line. */
 rf_shown rf_shown_id(const char *id);
 
-void rf_reader_note(const rf_reader *reader, const char *format, ...) __attribute__((format(printf, 2, 3)));
-
 #endif

@@ -72,8 +72,8 @@ static size_t marker_begun(rf_view text, const char *marker) {
  * come, and its text can depend on the token before. So the text is spelled from the last but one place at which it was
  * whole. */
 static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool ended) {
-    const rf_callbacks *callbacks = &job->engine->callbacks;
-    if (job->batch || job->engine->world.rank != 0 || !callbacks->text || count == 0) return RF_OK;
+    const rf_callbacks *callbacks = job->callbacks;
+    if (job->batch || !callbacks->text || count == 0) return RF_OK;
     char *text = NULL;
     RF_TRY(spell(job, 0, ids + job->streamed.first, count - job->streamed.first, &text));
     const size_t length = strlen(text);
@@ -81,8 +81,10 @@ static rf_status stream(rf_run_job *job, const int32_t *ids, int count, bool end
     while (!ended && end >= 3 && memcmp(text + end - 3, REPLACEMENT, 3) == 0) end -= 3;
     const bool grew = end > job->streamed.bytes;
     text[end] = '\0';
-    if (grew) callbacks->text(text + job->streamed.bytes, callbacks->user);
-    if (grew) job->streamed.bytes = end;
+    if (grew) {
+        callbacks->text(text + job->streamed.bytes, callbacks->user);
+        job->streamed.bytes = end;
+    }
     free(text);
     if (!grew || end < length) return RF_OK;
 
@@ -100,7 +102,7 @@ typedef struct {
     rf_answer *answers;
     void (*stepped)(void *);
     void *context;
-} listener;
+} decoding;
 
 static rf_status stop_at_marker(const rf_run_job *job, int request, rf_answer *answer) {
     const char *marker = job->prompts.at[request].turn_end.text;
@@ -113,12 +115,12 @@ static rf_status stop_at_marker(const rf_run_job *job, int request, rf_answer *a
     return RF_OK;
 }
 
-static rf_status hear_step(void *context) {
-    const listener *to = context;
-    for (int s = 0; s < to->pack->sequence_count; s++)
-        RF_TRY(stop_at_marker(to->job, to->pack->sequences[s].request, &to->answers[s]));
-    to->stepped(to->context);
-    return stream(to->job, to->answers[0].ids, to->answers[0].count, false);
+static rf_status after_step(void *context) {
+    const decoding *d = context;
+    for (int s = 0; s < d->pack->sequence_count; s++)
+        RF_TRY(stop_at_marker(d->job, d->pack->sequences[s].request, &d->answers[s]));
+    d->stepped(d->context);
+    return stream(d->job, d->answers[0].ids, d->answers[0].count, false);
 }
 
 /* Reading the weights sets the pace of a step, so the rank that projects fastest leads. */
@@ -131,8 +133,8 @@ static int choose_leader(const rf_run_job *job, const rf_group *group) {
     return leader;
 }
 
-static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, listener *to) {
-    rf_answer *answers = to->answers;
+static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replies, decoding *d) {
+    rf_answer *answers = d->answers;
     bool any = false;
     for (int s = 0; s < pass->pack.sequence_count; s++) {
         const rf_sequence *sequence = &pass->pack.sequences[s];
@@ -144,7 +146,7 @@ static rf_status generate(rf_run_job *job, const rf_pass *pass, rf_reply *replie
     if (!any) return RF_OK;
 
     RF_TRY(rf_decode(&(rf_decode_job){&pass->prefill, &pass->group, choose_leader(job, &pass->group), &job->generation,
-                                      answers, hear_step, to}));
+                                      answers, after_step, d}));
     for (int s = 0; s < pass->pack.sequence_count; s++) {
         replies[s].generated_count = answers[s].count;
         if (answers[s].count > 0) replies[s].next_token = answers[s].ids[0]; /* a penalty may have changed it */
@@ -157,9 +159,9 @@ rf_status rf_answers_generate(rf_run_job *job, const rf_pass *pass, rf_reply *re
     const double start = rf_now();
     rf_answer *answers = NULL;
     RF_TRY(RF_NEW(answers, pass->pack.sequence_count));
-    const rf_status status = generate(job, pass, replies, &(listener){job, &pass->pack, answers, stepped, context});
+    const rf_status status = generate(job, pass, replies, &(decoding){job, &pass->pack, answers, stepped, context});
     free(answers);
-    if (pass->pack.generated > 0) job->totals.generate_seconds += rf_now() - start;
+    if (pass->pack.generated > 0) job->stats.totals.generate_seconds += rf_now() - start;
     return status;
 }
 

@@ -151,17 +151,6 @@ rf_status rf_caches_confirm(const rf_run_job *job, bool *done) {
     return status;
 }
 
-static void record(rf_saving *saving, rf_status status) {
-    if (saving->status != RF_OK || status == RF_OK) return;
-    saving->status = status;
-    snprintf(saving->message, sizeof saving->message, "%s", rf_last_error());
-}
-
-static rf_status outcome(const rf_saving *saving) {
-    if (saving->status != RF_OK) rf_set_error("%s", saving->message);
-    return saving->status;
-}
-
 static rf_status create(const rf_run_job *job, const rf_prompt *prompt, rf_kv_target *target) {
     const size_t cached = (size_t)job->cache.tokens;
     int32_t *ids = NULL;
@@ -173,48 +162,50 @@ static rf_status create(const rf_run_job *job, const rf_prompt *prompt, rf_kv_ta
     return status;
 }
 
-static rf_status open_targets(const rf_run_job *job, const rf_pass *pass, rf_saving *saving) {
+static rf_status open_targets(const rf_run_job *job, const rf_pass *pass, rf_cache_writer *writer) {
     const rf_group *group = &pass->group;
     const size_t row_bytes = rf_kv_row_bytes(pass->prefill.config, pass->prefill.device->dtype);
-    RF_TRY(RF_NEW(saving->targets, pass->pack.sequence_count));
-    RF_TRY(RF_NEW(saving->labels, pass->pack.sequence_count));
-    RF_TRY(RF_NEW(saving->rows, (size_t)pass->route.own_rows * row_bytes));
-    while (saving->count < pass->pack.sequence_count) {
-        const int request = pass->pack.sequences[saving->count].request;
+    RF_TRY(RF_NEW(writer->targets, pass->pack.sequence_count));
+    RF_TRY(RF_NEW(writer->labels, pass->pack.sequence_count));
+    RF_TRY(RF_NEW(writer->rows, (size_t)pass->route.own_rows * row_bytes));
+    while (writer->count < pass->pack.sequence_count) {
+        const int request = pass->pack.sequences[writer->count].request;
         const rf_prompt *prompt = &job->prompts.at[request];
-        rf_cache_label *label = &saving->labels[saving->count];
-        rf_kv_target *target = &saving->targets[saving->count++];
-        record(saving, describe(job, request, label, target));
-        if (group->ring_rank == 0 && saving->status == RF_OK) record(saving, create(job, prompt, target));
-        if (saving->status != RF_OK) target->place.offset = 0;
+        rf_cache_label *label = &writer->labels[writer->count];
+        rf_kv_target *target = &writer->targets[writer->count++];
+        rf_failure_keep(&writer->failure, describe(job, request, label, target));
+        if (group->ring_rank == 0 && writer->failure.status == RF_OK)
+            rf_failure_keep(&writer->failure, create(job, prompt, target));
+        if (writer->failure.status != RF_OK) target->place.offset = 0;
         RF_TRY(rf_group_broadcast(group, 0, &target->place, sizeof target->place));
-        if (target->place.offset > 0 && saving->status == RF_OK) record(saving, rf_kv_join(target));
+        if (target->place.offset > 0 && writer->failure.status == RF_OK)
+            rf_failure_keep(&writer->failure, rf_kv_join(target));
     }
     return RF_OK;
 }
 
-rf_status rf_saving_open(const rf_run_job *job, const rf_pass *pass, rf_saving *saving) {
-    *saving = (rf_saving){.pass = pass};
-    if (!job->options->kv_out || open_targets(job, pass, saving) == RF_OK) return outcome(saving);
+rf_status rf_cache_writer_open(const rf_run_job *job, const rf_pass *pass, rf_cache_writer *writer) {
+    *writer = (rf_cache_writer){.pass = pass};
+    if (open_targets(job, pass, writer) == RF_OK) return rf_failure_raise(&writer->failure);
     pass->group.world->broken = true;
     return RF_FAILED;
 }
 
-void rf_saving_layer(rf_saving *saving, int layer) {
-    const rf_prefill *prefill = &saving->pass->prefill;
+void rf_cache_writer_layer(rf_cache_writer *writer, int layer) {
+    const rf_prefill *prefill = &writer->pass->prefill;
     const rf_route *route = prefill->route;
     const rf_tensor kv = rf_layer_kv(&prefill->space, layer);
     const size_t bytes = (size_t)route->own_rows * rf_kv_row_bytes(prefill->config, kv.dtype);
-    if (saving->count == 0 || bytes == 0) return;
-    record(saving, prefill->device->ops->download(prefill->device, saving->rows, kv.data, bytes));
-    for (int s = 0; s < saving->count && saving->status == RF_OK; s++)
-        record(saving,
-               rf_kv_write(&saving->targets[s], layer, s, route->own, route->own_blocks, kv.dtype, saving->rows));
+    if (writer->count == 0 || bytes == 0) return;
+    rf_failure_keep(&writer->failure, prefill->device->ops->download(prefill->device, writer->rows, kv.data, bytes));
+    for (int s = 0; s < writer->count && writer->failure.status == RF_OK; s++)
+        rf_failure_keep(&writer->failure, rf_kv_write(&writer->targets[s], layer, s, route->own, route->own_blocks,
+                                                      kv.dtype, writer->rows));
 }
 
 /* A request whose result is not finite fails by itself, and just gets no cache. */
-static bool is_wanted(const rf_saving *saving, const rf_reply *reply) {
-    return rf_reply_check(reply, saving->pass->prefill.device->dtype) == RF_OK;
+static bool is_wanted(const rf_cache_writer *writer, const rf_reply *reply) {
+    return rf_reply_check(reply, writer->pass->prefill.device->dtype) == RF_OK;
 }
 
 static rf_status refuse_infinity(const rf_kv_target *target) {
@@ -223,42 +214,44 @@ static rf_status refuse_infinity(const rf_kv_target *target) {
                    target->model->dtype == RF_F16 ? " Use a bf16 checkpoint." : "");
 }
 
-static rf_status commit(rf_saving *saving, const rf_reply *replies, bool *saved, uint64_t *checksums) {
-    const rf_group *group = &saving->pass->group;
+static rf_status commit(rf_cache_writer *writer, const rf_reply *replies, bool *saved, uint64_t *checksums) {
+    const rf_group *group = &writer->pass->group;
     bool infinite[RF_MOST_PACKED];
-    for (int s = 0; s < saving->count; s++) infinite[s] = !saving->targets[s].finite;
-    for (int s = 0; s < saving->count && saving->status == RF_OK; s++) record(saving, rf_kv_leave(&saving->targets[s]));
-    bool spoilt = saving->status != RF_OK;
-    RF_TRY(rf_group_share(group, &spoilt, sizeof spoilt));
-    RF_TRY(rf_group_share(group, infinite, (size_t)saving->count * sizeof *infinite));
-    for (int s = 0; s < saving->count && !spoilt; s++) {
-        rf_kv_target *target = &saving->targets[s];
+    for (int s = 0; s < writer->count; s++) infinite[s] = !writer->targets[s].finite;
+    for (int s = 0; s < writer->count && writer->failure.status == RF_OK; s++)
+        rf_failure_keep(&writer->failure, rf_kv_leave(&writer->targets[s]));
+    bool failed = writer->failure.status != RF_OK;
+    RF_TRY(rf_group_share(group, &failed, sizeof failed));
+    RF_TRY(rf_group_share(group, infinite, (size_t)writer->count * sizeof *infinite));
+    for (int s = 0; s < writer->count && !failed; s++) {
+        rf_kv_target *target = &writer->targets[s];
         uint64_t sum = target->checksum;
         RF_TRY(rf_group_gather(group, 0, &sum, checksums, sizeof sum));
         for (int ring_rank = 1; ring_rank < group->ring_size; ring_rank++) sum += checksums[ring_rank];
-        if (group->ring_rank == 0 && saving->status == RF_OK && is_wanted(saving, &replies[s]))
-            record(saving, infinite[s] ? refuse_infinity(target) : rf_kv_commit(target, sum));
+        if (group->ring_rank == 0 && writer->failure.status == RF_OK && is_wanted(writer, &replies[s]))
+            rf_failure_keep(&writer->failure, infinite[s] ? refuse_infinity(target) : rf_kv_commit(target, sum));
     }
-    *saved = !spoilt && saving->status == RF_OK;
+    *saved = !failed && writer->failure.status == RF_OK;
     return RF_OK;
 }
 
-rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved) {
-    if (saving->count == 0) return RF_OK;
+rf_status rf_cache_writer_commit(rf_cache_writer *writer, const rf_reply *replies, bool *saved) {
+    if (writer->count == 0) return RF_OK;
     uint64_t *checksums = NULL;
-    rf_status status = RF_NEW(checksums, saving->pass->group.ring_size);
-    if (status == RF_OK) status = commit(saving, replies, saved, checksums);
+    rf_status status = RF_NEW(checksums, writer->pass->group.ring_size);
+    if (status == RF_OK) status = commit(writer, replies, saved, checksums);
     free(checksums);
-    if (status != RF_OK) saving->pass->group.world->broken = true;
-    return status != RF_OK ? status : outcome(saving);
+    if (status != RF_OK) writer->pass->group.world->broken = true;
+    return status != RF_OK ? status : rf_failure_raise(&writer->failure);
 }
 
-void rf_saving_close(rf_saving *saving) {
-    for (int s = 0; s < saving->count; s++) {
-        rf_kv_discard(&saving->targets[s]);
-        free_label(&saving->labels[s]);
+void rf_cache_writer_close(rf_cache_writer *writer) {
+    for (int s = 0; s < writer->count; s++) {
+        rf_kv_discard(&writer->targets[s]);
+        free_label(&writer->labels[s]);
     }
-    free(saving->targets);
-    free(saving->labels);
-    free(saving->rows);
+    free(writer->targets);
+    free(writer->labels);
+    free(writer->rows);
+    *writer = (rf_cache_writer){0};
 }

@@ -5,11 +5,12 @@
 #include "base/log.h"
 #include "dist/messages.h"
 #include "model/decode.h"
-#include "runtime/result.h"
+#include "runtime/pass.h"
 
 typedef struct {
     rf_engine *engine;
     const rf_run_options *options;
+    const rf_callbacks *callbacks;
     bool batch;
     bool dry; /* it is only checked */
 
@@ -19,10 +20,11 @@ typedef struct {
     rf_generation generation;
     rf_grouping grouping;
     rf_capability *capabilities;
-    rf_batch_plan batch_plan;
+    bool *done;               /* by request */
+    rf_batch_plan batch_plan; /* of the others */
 
-    rf_rank_totals totals;
-    rf_timeline timeline; /* all tasks' spans, for a trace */
+    rf_pass_stats stats;
+    rf_trace trace;
     rf_message_queue messages;
 
     /* On rank 0, where a request is done once its reply has an id. */
@@ -40,6 +42,24 @@ static inline const rf_method_setup *rf_request_method(const rf_run_job *job, in
     return &job->methods.at[job->methods.of_prompt[request]];
 }
 
+/* The first of a rank's failures, for which it goes on until the other ranks can be told. */
+typedef struct {
+    rf_status status;
+    char message[RF_MESSAGE_BYTES];
+} rf_failure;
+
+static inline void rf_failure_keep(rf_failure *failure, rf_status status) {
+    if (status == RF_OK || failure->status != RF_OK) return;
+    failure->status = status;
+    snprintf(failure->message, sizeof failure->message, "%s", rf_last_error());
+}
+
+/* Returns its status, with its message as the last error. */
+static inline rf_status rf_failure_raise(const rf_failure *failure) {
+    if (failure->status != RF_OK) rf_set_error("%s", failure->message);
+    return failure->status;
+}
+
 /* ---- run.c ---- */
 
 /* The weights, RoPE, method and calibration that a request runs with. */
@@ -47,9 +67,8 @@ rf_provenance rf_request_provenance(const rf_run_job *job, int request);
 
 /* ---- plan.c ---- */
 
-/* Makes the batch plan of the requests that are not done. Every rank comes to the same one, or the same refusal.
- * missing: [requests], scratch. */
-rf_status rf_run_plan(rf_run_job *job, const bool *done, rf_sequence *missing);
+/* Makes the batch plan of the requests that are not done. Every rank comes to the same one, or the same refusal. */
+rf_status rf_run_plan(rf_run_job *job);
 
 /* ---- tasks.c ---- */
 
@@ -88,23 +107,22 @@ typedef struct {
     char *attention, *calibration_hash;
 } rf_cache_label;
 
-/* The files that a pass writes, one for each sequence. After an error this rank writes no more, and keeps the message.
- */
+/* The files that a pass writes, one for each sequence. After a failure this rank writes no more. */
 typedef struct {
     const rf_pass *pass;
     int count;
     rf_kv_target *targets;
     rf_cache_label *labels;
     char *rows; /* a layer's, on the host */
-    rf_status status;
-    char message[RF_MESSAGE_BYTES];
-} rf_saving;
+    rf_failure failure;
+} rf_cache_writer;
 
 /* `open` and `commit` are collective over the pass's ring. All three give this rank's own status. */
-rf_status rf_saving_open(const rf_run_job *job, const rf_pass *pass, rf_saving *saving);
-void rf_saving_layer(rf_saving *saving, int layer);
-rf_status rf_saving_commit(rf_saving *saving, const rf_reply *replies, bool *saved); /* of those that are finite */
-void rf_saving_close(rf_saving *saving);
+rf_status rf_cache_writer_open(const rf_run_job *job, const rf_pass *pass, rf_cache_writer *writer);
+void rf_cache_writer_layer(rf_cache_writer *writer, int layer);
+rf_status rf_cache_writer_commit(rf_cache_writer *writer, const rf_reply *replies,
+                                 bool *saved); /* of those that are finite */
+void rf_cache_writer_close(rf_cache_writer *writer);
 
 /* ---- logits.c ---- */
 

@@ -18,12 +18,12 @@ static rf_status append_tasks(rf_batch_plan *whole, const rf_batch_plan *part, i
     return RF_OK;
 }
 
-/* A task has one method, so the requests of each are planned apart. */
-static rf_status make_batch_plan(rf_run_job *job, const bool *done, rf_sequence *missing) {
+/* A task has one method, so the requests of each are planned apart. missing: [requests], scratch. */
+static rf_status make_batch_plan(rf_run_job *job, rf_sequence *missing) {
     rf_outputs outputs = {.logprobs = job->options->logprobs};
     for (int i = 0; i < job->methods.count; i++) outputs.methods |= rf_sparsity_methods(&job->methods.at[i].sparsity);
-    RF_TRY(RF_NEW(job->capabilities, job->engine->ring_size));
-    rf_batch_plan empty = rf_engine_batch_plan(job->engine, outputs, job->capabilities);
+    RF_TRY(RF_NEW(job->capabilities, job->engine->ring->size));
+    rf_batch_plan empty = rf_empty_batch_plan(job->engine, job->engine->ring, outputs, job->capabilities);
     empty.cached = job->cache.tokens;
     empty.grouping = job->grouping;
     job->batch_plan = empty;
@@ -33,7 +33,7 @@ static rf_status make_batch_plan(rf_run_job *job, const bool *done, rf_sequence 
         int count = 0;
         for (int i = 0; i < job->prompts.count; i++) {
             const rf_prompt *prompt = &job->prompts.at[i];
-            if (!done[i] && job->methods.of_prompt[i] == place)
+            if (!job->done[i] && job->methods.of_prompt[i] == place)
                 missing[count++] = (rf_sequence){prompt->ids, (int)prompt->count, prompt->generate, i};
         }
         if (count == 0) continue;
@@ -47,16 +47,19 @@ static rf_status make_batch_plan(rf_run_job *job, const bool *done, rf_sequence 
     return RF_OK;
 }
 
-rf_status rf_run_plan(rf_run_job *job, const bool *done, rf_sequence *missing) {
-    RF_TRY(make_batch_plan(job, done, missing));
-    for (const rf_task *task = job->batch_plan.tasks; task < job->batch_plan.tasks + job->batch_plan.task_count;
-         task++) {
-        rf_pass pass = {0};
-        const rf_status status = rf_task_schedule(&job->batch_plan, task, &pass.pack, &pass.schedule);
-        rf_pass_close(&pass);
-        const char *id = job->prompts.at[job->batch_plan.sequences[task->first].request].id;
-        if (status != RF_OK)
-            return job->batch ? rf_refuse("request %s: %s", rf_shown_id(id).text, rf_last_error()) : status;
+rf_status rf_run_plan(rf_run_job *job) {
+    const rf_batch_plan *plan = &job->batch_plan;
+    rf_sequence *missing = NULL;
+    RF_TRY(RF_NEW(missing, job->prompts.count));
+    const rf_status planned = make_batch_plan(job, missing);
+    free(missing);
+    RF_TRY(planned);
+
+    for (const rf_task *task = plan->tasks; task < plan->tasks + plan->task_count; task++) {
+        const rf_status status = rf_task_fits(plan, task);
+        if (status == RF_OK) continue;
+        const char *id = job->prompts.at[plan->sequences[task->first].request].id;
+        return job->batch ? rf_refuse("request %s: %s", rf_shown_id(id).text, rf_last_error()) : status;
     }
     return RF_OK;
 }

@@ -1,11 +1,10 @@
+/* rf_run: read and check the requests, run their tasks, and make the result. */
 #include <string.h>
 #include <unistd.h>
 
 #include "base/sizes.h"
 #include "model/prune.h"
-#include "runtime/outputs.h"
 #include "runtime/run/job.h"
-#include "runtime/trace.h"
 
 static rf_status check_batch(const rf_run_options *o) {
     const rf_input *input = &o->input;
@@ -101,8 +100,8 @@ static void note_methods(const rf_run_job *job) {
         const rf_method_setup *method = &job->methods.at[place];
         int count = 0;
         for (int i = 0; i < job->prompts.count; i++) count += job->methods.of_prompt[i] == place;
-        rf_engine_note(job->engine, "by their length, %d of the %d requests take %s from %s.", count,
-                       job->prompts.count, method->name.text, method->calibration.text);
+        rf_note(job->callbacks, "by their length, %d of the %d requests take %s from %s.", count, job->prompts.count,
+                method->name.text, method->calibration.text);
     }
 }
 
@@ -118,6 +117,7 @@ static rf_status open_methods(rf_run_job *job) {
                                        .calibration = o->calibration,
                                        .begun_with = o->resume ? rf_journal_calibrations(job) : NULL,
                                        .one_for_all = rf_journal_lacks_methods(job),
+                                       .quiet = !job->callbacks->note,
                                        .dry = job->dry};
     if (status == RF_OK) status = rf_setups_open(job->engine, &options, tokens, job->prompts.count, &job->methods);
     json_decref(options.begun_with);
@@ -129,18 +129,19 @@ static rf_status open_methods(rf_run_job *job) {
     return RF_OK;
 }
 
-/* Sets done[], by request, on every rank, and *count to how many are. */
-static rf_status share_done(rf_run_job *job, bool *done, int *count) {
+/* Tells every rank which requests are done, and how many. */
+static rf_status share_done(rf_run_job *job, int *count) {
     *count = 0;
-    for (int i = 0; i < job->prompts.count; i++) done[i] = job->result->requests[i].id != NULL;
-    RF_TRY(rf_broadcast(&job->engine->world, 0, done, (size_t)job->prompts.count * sizeof *done));
-    for (int i = 0; i < job->prompts.count; i++) *count += done[i];
+    for (int i = 0; i < job->prompts.count; i++) job->done[i] = job->result->requests[i].id != NULL;
+    RF_TRY(rf_broadcast(&job->engine->world, 0, job->done, (size_t)job->prompts.count * sizeof *job->done));
+    for (int i = 0; i < job->prompts.count; i++) *count += job->done[i];
     return RF_OK;
 }
 
 /* Gives rank 0 the replies of the requests that an earlier job did in full. */
-static rf_status resume(rf_run_job *job, bool *done) {
+static rf_status resume(rf_run_job *job) {
     rf_world *world = &job->engine->world;
+    bool *done = job->done;
     if (!job->options->results_out) return RF_OK;
     RF_TRY(rf_agree(world, rf_journal_check(job)));
     for (int i = 0; i < job->prompts.count; i++) done[i] = rf_journal_holds(job, i);
@@ -152,35 +153,9 @@ static rf_status resume(rf_run_job *job, bool *done) {
     return rf_agree(world, status);
 }
 
-static rf_status do_what_is_missing(rf_run_job *job, bool *done, rf_sequence *missing) {
-    int count = 0;
-    RF_TRY(resume(job, done));
-    RF_TRY(share_done(job, done, &count));
-    if (count > 0)
-        rf_engine_note(job->engine, "%s holds %d of the %d requests.", job->options->results_out, count,
-                       job->prompts.count);
-    RF_TRY(rf_agree(&job->engine->world, rf_run_plan(job, done, missing)));
-    if (job->batch_plan.task_count > 0) RF_TRY(rf_engine_load(job->engine));
-    RF_TRY(rf_run_tasks(job));
-    RF_TRY(share_done(job, done, &count));
-    if (count == job->prompts.count) return RF_OK;
-    rf_set_error("stopped with %d of %d requests done. Add --resume to do the rest.", count, job->prompts.count);
-    return RF_STOPPED;
-}
-
-static rf_status work(rf_run_job *job) {
-    bool *done = NULL;
-    rf_sequence *missing = NULL;
-    rf_status status = rf_agree(&job->engine->world, RF_NEW(done, job->prompts.count));
-    if (status == RF_OK) status = rf_agree(&job->engine->world, RF_NEW(missing, job->prompts.count));
-    if (status == RF_OK && done && missing) status = do_what_is_missing(job, done, missing);
-    free(done);
-    free(missing);
-    return status;
-}
-
 static rf_status new_result(rf_run_job *job) {
-    RF_TRY(rf_result_new(job->engine, job->prompts.count, &job->result));
+    RF_TRY(RF_NEW(job->done, job->prompts.count));
+    RF_TRY(rf_result_new(job->engine, job->engine->ring->layout, job->prompts.count, &job->result));
     if (!job->cache.file) return RF_OK;
     job->result->cached_tokens = job->cache.tokens;
     job->result->cached_attention = strdup(job->cache.origin.attention);
@@ -198,63 +173,98 @@ static rf_status prepare(rf_run_job *job) {
     return rf_answers_prepare(job);
 }
 
-static rf_status run(rf_run_job *job, rf_trace *trace) {
+/* Leaves a plan for the requests that are not done, and the weights on the device. */
+static rf_status start(rf_run_job *job) {
     rf_engine *engine = job->engine;
-    rf_world *world = &engine->world;
     const rf_run_options *o = job->options;
     RF_TRY(prepare(job));
-    RF_TRY(rf_trace_open(engine, o->trace_out, trace));
+    RF_TRY(rf_trace_open(engine, o->trace_out, &job->trace));
     if (o->kv_in || o->kv_out || o->results_out || o->logits_out) RF_TRY(rf_engine_hash_weights(engine));
     RF_TRY(rf_cache_verify(job));
-    RF_TRY(rf_agree(world, new_result(job)));
-    RF_TRY(work(job));
+    RF_TRY(rf_agree(&engine->world, new_result(job)));
+
+    int done = 0;
+    RF_TRY(resume(job));
+    RF_TRY(share_done(job, &done));
+    if (done > 0) rf_note(job->callbacks, "%s holds %d of the %d requests.", o->results_out, done, job->prompts.count);
+    RF_TRY(rf_agree(&engine->world, rf_run_plan(job)));
+    return job->batch_plan.task_count > 0 ? rf_engine_load(engine) : RF_OK;
+}
+
+/* Writes the outputs, and gives every rank the result. */
+static rf_status finish(rf_run_job *job) {
+    rf_engine *engine = job->engine;
+    const rf_run_options *o = job->options;
+    int done = 0;
+    RF_TRY(share_done(job, &done));
+    if (done < job->prompts.count) {
+        rf_set_error("stopped with %d of %d requests done. Add --resume to do the rest.", done, job->prompts.count);
+        return RF_STOPPED;
+    }
 
     job->result->task_count = job->batch_plan.task_count;
-    RF_TRY(rf_agree(world, world->rank == 0 && o->logits_out ? rf_logits_write(job) : RF_OK));
+    RF_TRY(rf_agree(&engine->world, engine->world.rank == 0 && o->logits_out ? rf_logits_write(job) : RF_OK));
     for (int i = 0; i < job->prompts.count && job->batch && !o->keep_logits; i++) { /* before all ranks get a copy */
         free((void *)job->result->requests[i].logits);
         rf_result_replies(job->result)[i].logits = NULL;
     }
-    RF_TRY(rf_result_finish(engine, 0, job->totals, job->methods.at, longest_prompt(job), job->result));
-    RF_TRY(rf_trace_add(engine, trace, &job->timeline, "prefill"));
-    return rf_trace_write(engine, trace);
+    RF_TRY(rf_result_finish(engine, 0, job->stats.totals, job->methods.at, longest_prompt(job), job->result));
+    RF_TRY(rf_trace_add(engine, &job->trace, &job->stats.timeline, "prefill"));
+    return rf_trace_write(engine, &job->trace);
 }
 
-static rf_run_job job_of(rf_engine *engine, const rf_run_options *options) {
-    return (rf_run_job){.engine = engine, .options = options, .batch = options->batch || options->input.batch_file};
+static rf_run_job new_job(rf_engine *engine, const rf_run_options *options, const rf_callbacks *callbacks) {
+    return (rf_run_job){.engine = engine,
+                        .options = options,
+                        .callbacks = callbacks,
+                        .batch = options->batch || options->input.batch_file,
+                        .stats.traced = options->trace_out != NULL};
 }
 
-static void close_job(rf_run_job *job) {
+/* Returns the result of a job that succeeded, or NULL. */
+static rf_result *close_job(rf_run_job *job, rf_status status) {
+    rf_engine_conclude(job->engine, status);
+    rf_trace_close(&job->trace);
     rf_journal_close(job);
     rf_guard_close(&job->guard);
-    rf_timeline_free(&job->timeline);
+    rf_timeline_free(&job->stats.timeline);
     rf_batch_plan_free(&job->batch_plan);
+    free(job->done);
     free(job->capabilities);
     rf_setups_close(job->engine, &job->methods);
     rf_prompts_free(&job->prompts);
     rf_kv_close(&job->cache);
+    if (status == RF_OK) return job->result;
+    rf_result_free(job->result);
+    return NULL;
 }
 
 rf_status rf_run(rf_engine *engine, const rf_run_options *options, rf_result **result) {
-    rf_run_job job = job_of(engine, options);
-    rf_trace trace = {0};
-    const rf_status status = rf_engine_conclude(engine, run(&job, &trace));
-    rf_trace_close(&trace);
-    close_job(&job);
-    if (status != RF_OK) rf_result_free(job.result);
-    *result = status == RF_OK ? job.result : NULL;
+    rf_run_job job = new_job(engine, options, engine->callbacks);
+    rf_status status = start(&job);
+    if (status == RF_OK) status = rf_run_tasks(&job);
+    if (status == RF_OK) status = finish(&job);
+    *result = close_job(&job, status);
+    return status;
+}
+
+rf_status rf_run_silently(rf_engine *engine, const rf_run_options *options, rf_result **result) {
+    rf_run_job job = new_job(engine, options, &rf_silence);
+    rf_status status = start(&job);
+    if (status == RF_OK) status = rf_run_tasks(&job);
+    if (status == RF_OK) status = finish(&job);
+    *result = close_job(&job, status);
     return status;
 }
 
 rf_status rf_run_check(rf_engine *engine, const rf_run_options *options, int *requests, int64_t *tokens) {
-    rf_run_job job = job_of(engine, options);
+    rf_run_job job = new_job(engine, options, engine->callbacks);
     job.dry = true;
     rf_status status = prepare(&job);
     if (status == RF_OK) status = rf_agree(&engine->world, rf_journal_check(&job));
-    status = rf_engine_conclude(engine, status);
     *requests = job.prompts.count;
     *tokens = 0;
     for (int i = 0; i < job.prompts.count; i++) *tokens += job.prompts.at[i].count;
-    close_job(&job);
+    close_job(&job, status);
     return status;
 }

@@ -1,7 +1,9 @@
 /* Each rank runs the tasks that it takes part in, in the batch plan's order. Rings do not wait for each other: a ring's
  * first rank sends a task's replies to rank 0, which reads its messages between layers and tokens.
  *
- * A rank that has failed, or is to stop, still comes to each of its tasks, to call it off. So nobody waits for it. */
+ * A failure that leaves the ranks out of step ends the job at once (rf_engine_require). Any other is kept, and reported
+ * when all tasks have had their turn (rf_failure_keep). Unless it concerns one request alone, the rank also halts: it
+ * still comes to each of its tasks, but only to call it off, so that nobody waits for it. */
 #include <string.h>
 
 #include "base/clock.h"
@@ -11,77 +13,22 @@
 
 typedef struct {
     rf_run_job *job;
+    rf_failure failure;
     bool halted;
-    rf_status status; /* of this rank's first failure */
-    char message[RF_MESSAGE_BYTES];
+    int tasks_received;     /* on rank 0 */
+    double work, work_done; /* this rank's, in predicted seconds */
 
-    double work, work_done, work_in_hand; /* this rank's, in predicted seconds */
-    int tasks_heard;                      /* on rank 0 */
-    rf_saving *saving;
+    /* Of the task that is running. */
+    const rf_task *task;
+    rf_reply replies[RF_MOST_PACKED];
+    rf_cache_writer writer;
+    bool saved; /* on its first rank: all of its caches are */
 } worker;
 
-/* A failure that leaves the ranks in step waits for the end of the job. Any other ends it here. */
-static void remember(worker *w, rf_status status) {
-    rf_engine_conclude(w->job->engine, status);
-    if (status == RF_OK || w->status != RF_OK) return;
-    w->status = status;
-    snprintf(w->message, sizeof w->message, "%s", rf_last_error());
-}
+static double predicted_seconds(const rf_task *task) { return task->end - task->start; }
 
-/* The same, for one that the next task would meet too. */
-static void record(worker *w, rf_status status) {
-    remember(w, status);
-    w->halted = w->halted || status != RF_OK;
-}
-
-static void require(worker *w, rf_status status) {
-    if (status != RF_OK) w->job->engine->world.broken = true;
-    record(w, status);
-}
-
-/* Other rings cannot be called back, so if any may be working for results that could not be kept, the job ends here. */
-static void note_journal(worker *w, rf_status status) {
-    if (w->job->engine->world.size > 1 && w->tasks_heard < w->job->batch_plan.task_count)
-        require(w, status);
-    else
-        record(w, status);
-}
-
-/* A message holds a task's replies, unless it was called off, and then its number. */
-static rf_status take_replies(worker *w, const char *message, size_t bytes) {
-    rf_run_job *job = w->job;
-    int number = 0;
-    memcpy(&number, message + bytes - sizeof number, sizeof number);
-    const rf_task *task = &job->batch_plan.tasks[number];
-    for (int s = 0; s < task->count && bytes > sizeof number; s++) {
-        const int request = job->batch_plan.sequences[task->first + s].request;
-        rf_reply *reply = &rf_result_replies(job->result)[request];
-        RF_TRY(rf_reply_get(&message, reply));
-        if (rf_reply_check(reply, job->engine->device->dtype) != RF_OK) { /* it costs no other request its result */
-            remember(w, job->batch
-                            ? rf_fail("request %s: %s", rf_shown_id(job->prompts.at[request].id).text, rf_last_error())
-                            : RF_FAILED);
-            continue;
-        }
-        RF_TRY(rf_answers_spell(job, request));
-        note_journal(w, rf_journal_add(job, request));
-    }
-    note_journal(w, rf_journal_sync(job));
-    return RF_OK;
-}
-
-static void read_messages(worker *w, bool wait) {
-    rf_run_job *job = w->job;
-    while (job->engine->world.rank == 0 && w->tasks_heard < job->batch_plan.task_count) {
-        char *message = NULL;
-        size_t bytes = 0;
-        require(w, rf_message_take(&job->messages, wait, &message, &bytes));
-        if (!message) return;
-        w->tasks_heard++;
-        require(w, take_replies(w, message, bytes));
-        free(message);
-    }
-}
+/* ---- From a ring's first rank to rank 0. A message holds a task's replies, unless it was called off, and then its
+ * number. ---- */
 
 static rf_status send_replies(rf_run_job *job, const rf_task *task, const rf_reply *replies) {
     const int number = (int)(task - job->batch_plan.tasks);
@@ -97,129 +44,150 @@ static rf_status send_replies(rf_run_job *job, const rf_task *task, const rf_rep
     return rf_message_send(&job->messages, message, bytes + sizeof number);
 }
 
+/* Other rings cannot be called back, so if any may be working for results that could not be kept, the job ends here. */
+static void check_journal(worker *w, rf_status status) {
+    if (status == RF_OK) return;
+    rf_engine *engine = w->job->engine;
+    if (engine->world.size > 1 && w->tasks_received < w->job->batch_plan.task_count) rf_engine_require(engine, status);
+    rf_failure_keep(&w->failure, status);
+    w->halted = true;
+}
+
+static rf_status take_replies(worker *w, const char *message, size_t bytes) {
+    rf_run_job *job = w->job;
+    int number = 0;
+    memcpy(&number, message + bytes - sizeof number, sizeof number);
+    const rf_task *task = &job->batch_plan.tasks[number];
+    for (int s = 0; s < task->count && bytes > sizeof number; s++) {
+        const int request = job->batch_plan.sequences[task->first + s].request;
+        rf_reply *reply = &rf_result_replies(job->result)[request];
+        RF_TRY(rf_reply_get(&message, reply));
+        if (rf_reply_check(reply, job->engine->device->dtype) != RF_OK) { /* it costs no other request its result */
+            if (job->batch)
+                rf_set_error("request %s: %s", rf_shown_id(job->prompts.at[request].id).text, rf_last_error());
+            rf_failure_keep(&w->failure, RF_FAILED);
+            continue;
+        }
+        RF_TRY(rf_answers_spell(job, request));
+        check_journal(w, rf_journal_add(job, request));
+    }
+    check_journal(w, rf_journal_sync(job));
+    return RF_OK;
+}
+
+static void read_messages(worker *w, bool wait) {
+    rf_run_job *job = w->job;
+    while (job->engine->world.rank == 0 && w->tasks_received < job->batch_plan.task_count) {
+        char *message = NULL;
+        size_t bytes = 0;
+        rf_engine_require(job->engine, rf_message_take(&job->messages, wait, &message, &bytes));
+        if (!message) return;
+        w->tasks_received++;
+        rf_engine_require(job->engine, take_replies(w, message, bytes));
+        free(message);
+    }
+}
+
+/* ---- What a task adds to its pass ---- */
+
+static rf_status open_caches(void *context, rf_pass *pass) {
+    worker *w = context;
+    return rf_cache_writer_open(w->job, pass, &w->writer);
+}
+
 static rf_status save_layer(void *context, const rf_prefill *prefill, int layer) {
+    worker *w = context;
     (void)prefill;
-    rf_saving_layer(((worker *)context)->saving, layer);
+    rf_cache_writer_layer(&w->writer, layer);
     return RF_OK;
 }
 
 static void between_layers(void *context, int layers_done) {
     worker *w = context;
     const double part = (double)layers_done / w->job->engine->model->config.layers;
-    rf_report_progress(w->job->engine, "prefill", (w->work_done + part * w->work_in_hand) / w->work);
+    rf_report_progress(w->job->callbacks, "prefill", (w->work_done + part * predicted_seconds(w->task)) / w->work);
     read_messages(w, false);
-}
-
-/* Whether all ranks are willing. */
-static bool goes_ahead(worker *w, const rf_group *group) {
-    const volatile sig_atomic_t *stop = w->job->options->stop;
-    w->halted = w->halted || (stop && *stop);
-    require(w, rf_group_share(group, &w->halted, sizeof w->halted));
-    return !w->halted;
-}
-
-/* Where this rank has got to in its trace. */
-static double busy_seconds(const rf_run_job *job) { return job->totals.rank.seconds + job->totals.generate_seconds; }
-
-/* For a task's other ranks to end their earlier ones. */
-static void count_wait(worker *w, double seconds) {
-    rf_run_job *job = w->job;
-    const rf_stretch span = {RF_WAITING, busy_seconds(job), busy_seconds(job) + seconds};
-    if (job->options->trace_out) record(w, rf_timeline_add(&job->timeline, span));
-    job->totals.rank.seconds += seconds;
-    job->totals.rank.wait_seconds += seconds;
-}
-
-static void prefill(worker *w, rf_pass *pass) {
-    rf_run_job *job = w->job;
-    const double offset = busy_seconds(job);
-    const rf_timeline *own = &pass->prefill.ring.timeline;
-    if (job->cache.file) pass->prefill.cache = &job->cache;
-    rf_pass_forward(job->engine, pass, &(rf_observer){w->saving->count ? save_layer : NULL, between_layers, w, NULL});
-    require(w, rf_totals_add(&job->totals, pass));
-    for (const rf_stretch *span = own->spans; job->options->trace_out && span < own->spans + own->span_count; span++)
-        record(w,
-               rf_timeline_add(&job->timeline, (rf_stretch){span->activity, offset + span->start, offset + span->end}));
 }
 
 static void between_tokens(void *context) { read_messages(context, false); }
 
-/* Whether, on all ranks, the files that are read in place are still as they were opened. */
-static bool inputs_held(worker *w, const rf_group *group) {
+static rf_status generate_and_save(void *context, const rf_pass *pass) {
+    worker *w = context;
+    rf_engine_require(pass->engine, rf_answers_generate(w->job, pass, w->replies, between_tokens, w));
+    RF_TRY(rf_pass_check_files(pass));
+    return rf_cache_writer_commit(&w->writer, w->replies, &w->saved);
+}
+
+static rf_pass_options pass_of(worker *w, const rf_task *task) {
     const rf_run_job *job = w->job;
-    rf_status status = rf_engine_weights_unchanged(job->engine);
-    if (status == RF_OK && job->cache.file) status = rf_safetensors_unchanged(job->cache.file);
-    record(w, status);
-    bool changed = status != RF_OK;
-    require(w, rf_group_share(group, &changed, sizeof changed));
-    w->halted = w->halted || changed;
-    return !changed;
+    const rf_run_options *o = job->options;
+    return (rf_pass_options){
+        .ring = job->engine->ring,
+        .plan = &job->batch_plan,
+        .task = task,
+        .sparsity = &rf_request_method(job, job->batch_plan.sequences[task->first].request)->sparsity,
+        .cache = job->cache.file ? &job->cache : NULL,
+        .keep_logits = !job->batch || o->keep_logits || o->logits_out,
+        .hooks = {.before = o->kv_out ? open_caches : NULL,
+                  .observer = {.layer_done = o->kv_out ? save_layer : NULL, .progress = between_layers, .context = w},
+                  .after = generate_and_save}};
 }
 
-/* Returns, on the first rank, whether the replies are made and their caches saved. */
-static bool serve(worker *w, const rf_task *task, rf_pass *pass, rf_reply *replies) {
-    rf_run_job *job = w->job;
-    const rf_run_options *options = job->options;
-    const rf_group group = pass->group;
-    record(w, rf_task_schedule(&job->batch_plan, task, &pass->pack, &pass->schedule));
-    const rf_sparsity *sparsity = &rf_request_method(job, job->batch_plan.sequences[task->first].request)->sparsity;
-    if (!w->halted) record(w, rf_pass_join(job->engine, task, sparsity, job->batch_plan.job.outputs, pass));
-    if (!goes_ahead(w, &group)) return false;
-    record(w, rf_saving_open(job, pass, w->saving));
-    if (!goes_ahead(w, &group)) return false;
+/* ---- The tasks in turn ---- */
 
-    prefill(w, pass);
-    if (!inputs_held(w, &group)) return false;
-    require(w, rf_replies_gather(pass, !job->batch || options->keep_logits || options->logits_out, replies));
-    require(w, rf_answers_generate(job, pass, replies, between_tokens, w));
-    if (!inputs_held(w, &group)) return false;
-    bool saved = true;
-    record(w, rf_saving_commit(w->saving, replies, &saved));
-    return saved;
+static rf_status add_wait(rf_pass_stats *stats, double seconds) {
+    const double start = stats->totals.rank.seconds + stats->totals.generate_seconds;
+    stats->totals.rank.seconds += seconds;
+    stats->totals.rank.wait_seconds += seconds;
+    return stats->traced ? rf_timeline_add(&stats->timeline, (rf_stretch){RF_WAITING, start, start + seconds}) : RF_OK;
 }
 
-static void run_task(worker *w, const rf_task *task, int ring_rank) {
+/* Waits for the task's other ranks to end their earlier ones. If any has halted or is told to stop, all halt. */
+static void begin_task(worker *w, const rf_task *task, const rf_group *group) {
     rf_run_job *job = w->job;
-    rf_pass pass = {
-        .group = {&job->engine->world, job->engine->ring_order + task->first_ring_rank, task->ring_size, ring_rank}};
-    rf_saving saving = {0};
-    rf_reply replies[RF_MOST_PACKED] = {0};
-    w->saving = &saving;
-    w->work_in_hand = task->end - task->start;
+    w->task = task;
+    w->saved = true;
+    if (job->options->stop && *job->options->stop) w->halted = true;
 
     const double arrival = rf_now();
-    const bool wanted = goes_ahead(w, &pass.group);
-    if (job->batch) count_wait(w, rf_now() - arrival);
-    const bool served = wanted && serve(w, task, &pass, replies);
-    if (ring_rank == 0) require(w, send_replies(job, task, served ? replies : NULL));
+    rf_engine_require(job->engine, rf_group_share(group, &w->halted, sizeof w->halted));
+    if (job->batch) rf_engine_require(job->engine, add_wait(&job->stats, rf_now() - arrival));
+}
 
-    for (int s = 0; s < task->count; s++) rf_reply_free(&replies[s]);
-    rf_saving_close(&saving);
-    rf_pass_close(&pass);
-    w->saving = NULL;
-    w->work_done += w->work_in_hand;
+/* status: of its pass, and RF_STOPPED if that was called off. */
+static void end_task(worker *w, const rf_group *group, rf_status status) {
+    if (status != RF_STOPPED) rf_failure_keep(&w->failure, status);
+    if (status != RF_OK) w->halted = true;
+    const rf_reply *replies = status == RF_OK && w->saved ? w->replies : NULL;
+    if (group->ring_rank == 0) rf_engine_require(w->job->engine, send_replies(w->job, w->task, replies));
+
+    for (int s = 0; s < w->task->count; s++) rf_reply_free(&w->replies[s]);
+    rf_cache_writer_close(&w->writer);
+    w->work_done += predicted_seconds(w->task);
     read_messages(w, false);
 }
 
-static bool takes_part(const rf_task *task, int ring_rank) {
-    return ring_rank >= task->first_ring_rank && ring_rank < task->first_ring_rank + task->ring_size;
-}
-
 rf_status rf_run_tasks(rf_run_job *job) {
-    rf_world *world = &job->engine->world;
+    rf_engine *engine = job->engine;
     const rf_task *first = job->batch_plan.tasks, *end = first + job->batch_plan.task_count;
-    const int ring_rank = rf_engine_ring_rank(job->engine);
-    job->messages = (rf_message_queue){.world = world};
-    RF_TRY(rf_barrier(world));
+    job->messages = (rf_message_queue){.world = &engine->world};
+    RF_TRY(rf_barrier(&engine->world));
 
     worker w = {.job = job};
     for (const rf_task *task = first; task < end; task++)
-        w.work += takes_part(task, ring_rank) ? task->end - task->start : 0;
-    for (const rf_task *task = first; task < end; task++)
-        if (takes_part(task, ring_rank)) run_task(&w, task, ring_rank - task->first_ring_rank);
+        if (rf_in_group(rf_task_group(engine, engine->ring, task))) w.work += predicted_seconds(task);
+
+    for (const rf_task *task = first; task < end; task++) {
+        const rf_group group = rf_task_group(engine, engine->ring, task);
+        if (!rf_in_group(group)) continue;
+        begin_task(&w, task, &group);
+        const rf_pass_options pass = pass_of(&w, task);
+        const rf_status status = w.halted ? RF_STOPPED : rf_pass_run(engine, &pass, &job->stats, w.replies);
+        end_task(&w, &group, status);
+    }
+
     read_messages(&w, true);
     RF_TRY(rf_messages_flush(&job->messages));
-    rf_report_progress(job->engine, "prefill", 1);
-    rf_set_error("%s", w.message);
-    return rf_agree(world, w.status);
+    rf_report_progress(job->callbacks, "prefill", 1);
+    return rf_agree(&engine->world, rf_failure_raise(&w.failure));
 }

@@ -69,7 +69,7 @@ static void form_items(const rf_batch_plan *batch_plan, const rf_sequence *seque
         item->requests += places;
         item->blocks += blocks - shared;
         item->tokens += (double)(end - first);
-        item->pairs += (double)rf_visible_pairs(first, end - first, d->batch.cost.work.window);
+        item->pairs += (double)rf_visible_pairs(first, end - first, d->batch.model.cost.work.window);
     }
     d->starts[d->batch.item_count] = count;
 }
@@ -99,11 +99,11 @@ static rf_status make(rf_batch_plan *batch_plan, rf_sequence *sequences, int cou
     RF_TRY(RF_NEW(d->most_alone, job->ring_size));
     d->batch = (rf_batch){.items = d->items,
                           .ring_size = job->ring_size,
-                          .capabilities = batch_plan->capabilities,
-                          .most_blocks = d->most_blocks,
-                          .most_alone = d->most_alone,
-                          .cost = rf_cost_of(job, batch_plan->attention_work),
-                          .link = batch_plan->link,
+                          .model.capabilities = batch_plan->capabilities,
+                          .model.most_blocks = d->most_blocks,
+                          .model.most_alone = d->most_alone,
+                          .model.cost = rf_cost_of(job, batch_plan->attention_work),
+                          .model.link = batch_plan->link,
                           .most_requests = RF_MOST_PACKED,
                           .blocks_per_rank = job->dtype == RF_F32 ? 16 : 128,
                           .grouping = batch_plan->grouping};

@@ -4,7 +4,7 @@
 #define RF_MODEL_SCHEDULE_H
 
 #include "model/workspace.h"
-#include "scheduler/cost.h"
+#include "scheduler/layout.h"
 
 /* A layer's operations. Where layers have different windows, the widest stands for all. */
 rf_work rf_layer_work(const rf_config *config);

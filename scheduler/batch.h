@@ -7,14 +7,6 @@
 
 #include "scheduler/cost.h"
 
-/* Requests that stay together because they share blocks, or one request. Shared blocks count once. */
-typedef struct {
-    int requests;
-    int blocks;    /* held in memory and carried by the ring, cached ones included */
-    double tokens; /* that are computed */
-    double pairs;  /* of a query and a key that it sees */
-} rf_batch_item;
-
 typedef enum {
     RF_FLEXIBLE, /* rings of any size */
     RF_ONE_RING, /* every task on all ranks */
@@ -27,11 +19,7 @@ extern const char *const rf_grouping_names[];
 typedef struct {
     const rf_batch_item *items;
     int item_count, ring_size;
-    const rf_capability *capabilities; /* [ring_size], in operations per second */
-    const int *most_blocks;            /* [ring_size]: what a rank can hold on a ring of several */
-    const int *most_alone;             /* [ring_size]: and by itself, with no panels */
-    rf_job_cost cost;
-    rf_link_rate link;
+    rf_cost_model model;
 
     /* Limits on packing, which a single item may pass. Small tasks give their results sooner. */
     int most_requests;   /* in a task */

@@ -1,8 +1,27 @@
-/* The cost model: plays a prefill through, panel by panel, with each rank's rates and the ring's slowest link. */
+/* The cost model: how long a prefill takes on a ring. It has three terms.
+ *
+ *   compute    a layer's operations over the ranks' rates, in three phases: before, during and after the ring's pass
+ *   transfer   a panel goes round in ranks - 1 steps, each paced by the largest share; it overlaps the second phase
+ *   imbalance  ranks own whole blocks and fill up, so the busiest has more than its share
+ *
+ * rf_predict plays the first two through for a given layout, which fixes the third. The batch planner tries too many
+ * rings to make a layout for each. Its closed form sums the same two terms, and estimates the third. */
 #ifndef RF_SCHEDULER_COST_H
 #define RF_SCHEDULER_COST_H
 
-#include "scheduler/layout.h"
+#include <stdint.h>
+
+#include "base/blocks.h"
+#include "base/status.h"
+
+/* ---- Work and rates ---- */
+
+/* One layer's floating-point operations. */
+typedef struct {
+    double per_token; /* projections and MLP */
+    double per_pair;  /* attention, for a query and a key that it sees, over all heads */
+    int window;       /* as in rf_attention */
+} rf_work;
 
 typedef struct {
     rf_work work;
@@ -13,10 +32,30 @@ typedef struct {
     double row_bytes;      /* that the ring carries for a token */
 } rf_job_cost;
 
+/* What a rank can do and hold. */
+typedef struct {
+    double attention, projection; /* operations per second; a layout needs only their proportions */
+    double capacity;              /* bytes left beside the weights; negative if even they do not fit */
+} rf_capability;
+
 typedef struct {
     double bytes_per_second; /* may be infinite */
     double latency;          /* seconds for each step */
 } rf_link_rate;
+
+/* Pairs of a query in [first, first + rows) and a key that it sees. */
+int64_t rf_visible_pairs(int64_t first, int64_t rows, int window);
+
+/* One head's tiles that hold a visible pair: for a block of queries, and for a whole sequence. */
+int64_t rf_block_tiles(rf_block queries, int window);
+int64_t rf_causal_tiles(int64_t tokens, int window);
+
+/* One layer's time for a block of queries. */
+double rf_block_seconds(const rf_work *work, const rf_capability *capability, rf_block block);
+
+/* ---- Played through, panel by panel ---- */
+
+typedef struct rf_layout rf_layout;
 
 typedef struct {
     double compute, end; /* seconds */
@@ -25,5 +64,58 @@ typedef struct {
 /* For a pack of one sequence and no cache. capabilities, times: [layout->ring_size]. */
 rf_status rf_predict(const rf_layout *layout, const rf_job_cost *cost, const rf_capability *capabilities,
                      rf_link_rate link, rf_rank_time *times);
+
+/* ---- In closed form, from sums over a task's items and over its ranks ---- */
+
+/* A job on a cluster. The arrays are by ring rank. */
+typedef struct {
+    rf_job_cost cost;
+    rf_link_rate link;
+    const rf_capability *capabilities; /* in operations per second */
+    const int *most_blocks;            /* what a rank can hold on a ring of several */
+    const int *most_alone;             /* and by itself, with no panels */
+} rf_cost_model;
+
+/* Requests that stay together because they share blocks, or one request. Shared blocks count once. */
+typedef struct {
+    int requests;
+    int blocks;    /* held in memory and carried by the ring, cached ones included */
+    double tokens; /* that are computed */
+    double pairs;  /* of a query and a key that it sees */
+} rf_batch_item;
+
+/* Items, added up. */
+typedef struct {
+    int64_t requests, blocks;
+    int64_t computed; /* blocks that are not cached */
+    double tokens, pairs;
+    double block_tokens, block_pairs; /* of the heaviest block */
+} rf_batch_load;
+
+/* Neighbouring ranks, added up. */
+typedef struct {
+    int first, ring_size;
+    int64_t capacity;             /* blocks */
+    double attention, projection; /* summed */
+    double fastest, slowest;      /* in projections */
+    double fastest_attention;
+    double first_full; /* the least of a rank's blocks over its projection rate */
+} rf_batch_ring;
+
+rf_batch_load rf_batch_load_of(const rf_cost_model *model, const rf_batch_item *item);
+rf_batch_load rf_batch_load_join(const rf_batch_load *a, const rf_batch_load *b);
+
+rf_batch_ring rf_batch_ring_at(const rf_cost_model *model, int first, int ring_size);
+/* Takes in the next rank. */
+void rf_batch_ring_widen(const rf_cost_model *model, rf_batch_ring *ring);
+
+double rf_batch_seconds(const rf_cost_model *model, const rf_batch_load *load, const rf_batch_ring *ring);
+
+/* The same for work that divides perfectly, over free links. */
+double rf_batch_ideal_seconds(const rf_cost_model *model, const rf_batch_load *load, const rf_batch_ring *ring);
+
+/* fmin and fmax are calls into libm, for the sake of NaN. */
+static inline double rf_lesser(double a, double b) { return a < b ? a : b; }
+static inline double rf_greater(double a, double b) { return a > b ? a : b; }
 
 #endif

@@ -7,37 +7,43 @@
 
 const char *const rf_layout_names[] = {"dealt", "zigzag", "contiguous", NULL};
 
+/* What a rank has been dealt so far. */
 typedef struct {
     double seconds;
     int blocks;
-} hand;
+} rank_load;
 
 typedef struct {
     int position, index;
-} card;
+} block_key;
 
 static int later_first(const void *a, const void *b) {
-    const card *first = a, *second = b;
+    const block_key *first = a, *second = b;
     return first->position != second->position ? second->position - first->position : second->index - first->index;
 }
 
-static void deal_cards(const card *cards, int count, const rf_work *work, const rf_capability *capabilities,
-                       const int *most_blocks, hand *hands, rf_layout *layout) {
-    for (int rank = 0; rank < layout->ring_size; rank++) hands[rank].seconds = 0;
-    for (const card *next = cards; next < cards + count; next++) {
+/* Gives each block in turn to the rank that would finish it soonest. Any rank that is not full beats any that is. */
+static void deal_blocks(const block_key *order, int count, const rf_work *work, const rf_capability *capabilities,
+                        const int *most_blocks, rank_load *loads, rf_layout *layout) {
+    for (int rank = 0; rank < layout->ring_size; rank++) loads[rank].seconds = 0;
+    for (const block_key *next = order; next < order + count; next++) {
         const rf_block block = layout->pack->at[next->index], fresh = rf_fresh_part(layout->pack, block);
         int best = 0;
-        bool best_has_room = false;
+        bool best_fits = false;
         double best_end = INFINITY;
         for (int rank = 0; rank < layout->ring_size; rank++) {
-            const bool has_room = hands[rank].blocks < most_blocks[rank];
+            const bool fits = loads[rank].blocks < most_blocks[rank];
             const double end =
-                hands[rank].seconds + rf_block_seconds(work, &capabilities[rank], fresh.rows ? fresh : block);
-            if (has_room == best_has_room ? end < best_end : has_room)
-                best = rank, best_has_room = has_room, best_end = end;
+                loads[rank].seconds + rf_block_seconds(work, &capabilities[rank], fresh.rows ? fresh : block);
+            if ((fits && !best_fits) || (fits == best_fits && end < best_end)) {
+                best = rank;
+                best_fits = fits;
+                best_end = end;
+            }
         }
         layout->owner[next->index] = best;
-        hands[best] = (hand){best_end, hands[best].blocks + 1};
+        loads[best].seconds = best_end;
+        loads[best].blocks++;
     }
 }
 
@@ -45,18 +51,19 @@ static void deal_cards(const card *cards, int count, const rf_work *work, const 
 static rf_status deal(const rf_work *work, const rf_capability *capabilities, const int *most_blocks,
                       rf_layout *layout) {
     const int blocks = layout->pack->blocks, cached = rf_cached_blocks(layout->pack);
-    hand *hands = NULL;
-    card *cards = NULL;
-    RF_TRY(RF_NEW(hands, layout->ring_size));
-    const rf_status status = RF_NEW(cards, blocks);
-    if (cards) {
-        for (int index = 0; index < blocks; index++) cards[index] = (card){layout->pack->at[index].position, index};
-        qsort(cards, (size_t)blocks, sizeof *cards, later_first);
-        deal_cards(cards, blocks - cached, work, capabilities, most_blocks, hands, layout);
-        deal_cards(cards + blocks - cached, cached, work, capabilities, most_blocks, hands, layout);
+    rank_load *loads = NULL;
+    block_key *order = NULL;
+    RF_TRY(RF_NEW(loads, layout->ring_size));
+    const rf_status status = RF_NEW(order, blocks);
+    if (order) {
+        for (int index = 0; index < blocks; index++)
+            order[index] = (block_key){layout->pack->at[index].position, index};
+        qsort(order, (size_t)blocks, sizeof *order, later_first);
+        deal_blocks(order, blocks - cached, work, capabilities, most_blocks, loads, layout);
+        deal_blocks(order + blocks - cached, cached, work, capabilities, most_blocks, loads, layout);
     }
-    free(cards);
-    free(hands);
+    free(order);
+    free(loads);
     return status;
 }
 

@@ -2,8 +2,8 @@
 #ifndef RF_SCHEDULER_LAYOUT_H
 #define RF_SCHEDULER_LAYOUT_H
 
+#include "scheduler/cost.h"
 #include "scheduler/pack.h"
-#include "scheduler/work.h"
 
 typedef enum {
     RF_DEALT,      /* from the last block to the first, each to the rank that would finish it soonest */
@@ -14,14 +14,13 @@ typedef enum {
 /* By kind, then NULL. */
 extern const char *const rf_layout_names[];
 
-typedef struct {
+struct rf_layout {
     const rf_pack *pack;
     int ring_size;
     int *owner; /* [pack->blocks] */
-} rf_layout;
+};
 
-/* capabilities, most_blocks: [ring_size]. Only RF_DEALT heeds them. It passes over a rank that is full, unless all are.
- */
+/* capabilities, most_blocks: [ring_size]. Only RF_DEALT heeds them. It passes over a full rank, unless all are. */
 rf_status rf_layout_make(rf_layout_kind kind, const rf_pack *pack, int ring_size, const rf_work *work,
                          const rf_capability *capabilities, const int *most_blocks, rf_layout *layout);
 void rf_layout_free(rf_layout *layout);

@@ -45,6 +45,8 @@ rf_status rf_pack_make(const rf_sequence *sequences, int count, rf_sharing shari
         pack->longest = (int)rf_max(pack->longest, pack->cached + sequences[s].tokens);
         pack->generated += (int)rf_max(sequences[s].generate - 1, 0);
     }
+
+    /* First the blocks that each sequence adds, but for its last, and then every sequence's last. */
     const rf_status status = RF_NEW(pack->at, blocks);
     for (int s = 0; s < count && pack->at; s++)
         for (int cell = shared[s]; cell < blocks_of(pack, s) - 1; cell++) add_block(pack, shared, s, cell);

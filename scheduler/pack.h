@@ -54,7 +54,8 @@ static inline int rf_cached_blocks(const rf_pack *pack) { return pack->cached / 
 /* A block without its cached rows. */
 static inline rf_block rf_fresh_part(const rf_pack *pack, rf_block block) {
     const int behind = pack->cached - block.position;
-    const int skip = behind < 0 ? 0 : behind < block.rows ? behind : block.rows;
+    int skip = behind > 0 ? behind : 0;
+    if (skip > block.rows) skip = block.rows;
     return (rf_block){block.sequence, block.position + skip, block.rows - skip, block.row + skip, block.children};
 }
 

@@ -6,7 +6,7 @@
 
 int rf_panel_blocks(int blocks) {
     const int64_t balanced = 2 * (int64_t)ceil(sqrt(blocks));
-    return (int)rf_min(rf_min(rf_ceil_div(blocks, 8), balanced), 128);
+    return (int)rf_min(rf_min(rf_ceil_div(blocks, RF_FEWEST_PANELS), balanced), RF_MOST_PANEL_BLOCKS);
 }
 
 /* Lists the own blocks among [first, end). */
@@ -36,8 +36,12 @@ static void arrange(const rf_layout *layout, int first, int end, int *starts, rf
         starts[layout->owner[index]] += visits[index - first].rows;
     }
     for (int rank = 1; rank <= layout->ring_size; rank++) starts[rank] += starts[rank - 1];
-    for (int index = end - 1; index >= first && layout->ring_size > 1; index--)
-        visits[index - first].row = starts[layout->owner[index]] -= visits[index - first].rows;
+    if (layout->ring_size == 1) return;
+    for (int index = end - 1; index >= first; index--) {
+        const int owner = layout->owner[index];
+        starts[owner] -= visits[index - first].rows;
+        visits[index - first].row = starts[owner];
+    }
 }
 
 rf_status rf_route_make(const rf_layout *layout, int rank, rf_route *route) {
@@ -54,6 +58,7 @@ rf_status rf_route_make(const rf_layout *layout, int rank, rf_route *route) {
     RF_TRY(RF_NEW(route->panels, count));
     RF_TRY(RF_NEW(route->starts, (int64_t)count * (layout->ring_size + 1)));
 
+    /* Own rows lie in the pack's order, and visits in the order of turns. */
     for (int panel = 0; panel < count; panel++) {
         const int turn = rf_turn_of(panel, count), first = panel * size;
         route->panels[turn].own_row = route->own_rows;

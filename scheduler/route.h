@@ -8,7 +8,7 @@
 
 #include "scheduler/layout.h"
 
-enum { RF_PANELS_IN_FLIGHT = 3 };
+enum { RF_PANELS_IN_FLIGHT = 3, RF_FEWEST_PANELS = 8, RF_MOST_PANEL_BLOCKS = 128 };
 
 typedef struct {
     int first, blocks; /* its entries in rf_route.visits */
@@ -24,8 +24,7 @@ typedef struct {
     rf_block *own;   /* in the pack's order, their rows end to end */
     int cached_rows; /* the first so many are the cache's whole blocks */
 
-    /* The fresh parts of the other own blocks, with rows counted from cached_rows. Last come those that end a sequence.
-     */
+    /* The other own blocks' fresh parts, with rows counted from cached_rows. Those that end a sequence come last. */
     int query_blocks, ending_blocks;
     rf_block *queries;
 

@@ -2,7 +2,6 @@ rf_unit_test(test_layout SOURCES test_layout.c LIBRARIES rf_scheduler)
 rf_unit_test(test_cover SOURCES test_cover.c LIBRARIES rf_scheduler)
 rf_unit_test(test_cost SOURCES test_cost.c LIBRARIES rf_scheduler)
 rf_unit_test(test_batch SOURCES test_batch.c LIBRARIES rf_scheduler)
-rf_unit_test(test_batch_time SOURCES test_batch_time.c LIBRARIES rf_scheduler)
 
 add_executable(bench_batch bench_batch.c)
 target_link_libraries(bench_batch PRIVATE rf_scheduler)

@@ -5,7 +5,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "scheduler/batch_time.h"
+#include "scheduler/batch.h"
 
 enum { MOST_ITEMS = 100000, MOST_RANKS = 1024, SEEDS = 5, LONGEST = 128 << 10 };
 
@@ -37,11 +37,11 @@ static rf_batch make_batch(setting s, int seed, rf_grouping grouping) {
     return (rf_batch){.items = items,
                       .item_count = s.requests,
                       .ring_size = s.h100s + s.a6000s,
-                      .capabilities = capabilities,
-                      .most_blocks = most,
-                      .most_alone = most,
-                      .cost = LLAMA,
-                      .link = {s.link * 1e9, 20e-6},
+                      .model.capabilities = capabilities,
+                      .model.most_blocks = most,
+                      .model.most_alone = most,
+                      .model.cost = LLAMA,
+                      .model.link = {s.link * 1e9, 20e-6},
                       .most_requests = 1024,
                       .blocks_per_rank = 128,
                       .grouping = grouping};
@@ -56,11 +56,11 @@ static double predict(const rf_batch *batch) {
 }
 
 static double ideal_seconds(const rf_batch *batch) {
-    const rf_batch_ring all = rf_batch_ring_at(batch, 0, batch->ring_size);
+    const rf_batch_ring all = rf_batch_ring_at(&batch->model, 0, batch->ring_size);
     double seconds = 0;
     for (int item = 0; item < batch->item_count; item++) {
-        const rf_batch_load load = rf_batch_load_of(batch, item);
-        seconds += rf_batch_ideal_seconds(batch, &load, &all);
+        const rf_batch_load load = rf_batch_load_of(&batch->model, &batch->items[item]);
+        seconds += rf_batch_ideal_seconds(&batch->model, &load, &all);
     }
     return seconds;
 }
@@ -79,18 +79,19 @@ static double fixed_rings_seconds(const rf_batch *batch, int width) {
     part.items = sorted;
     double busy[MOST_RANKS] = {0}, seconds = 0;
     for (int i = 0; i < batch->item_count; i++) {
-        const rf_batch_load load = rf_batch_load_of(&part, i);
+        const rf_batch_load load = rf_batch_load_of(&part.model, &part.items[i]);
         double soonest = INFINITY;
         for (int first = 0; first < batch->ring_size; first += width) {
-            const rf_batch_ring ring = rf_batch_ring_at(batch, first, width);
-            const double end = busy[first] + rf_batch_seconds(batch, &load, &ring);
+            const rf_batch_ring ring = rf_batch_ring_at(&batch->model, first, width);
+            const double end = busy[first] + rf_batch_seconds(&batch->model, &load, &ring);
             if (end < soonest) soonest = end, owner[i] = first;
         }
         busy[owner[i]] = soonest;
     }
     part.items = own, part.ring_size = width, part.grouping = RF_ONE_RING;
     for (int first = 0; first < batch->ring_size; first += width) {
-        part.capabilities = batch->capabilities + first, part.item_count = 0;
+        part.model.capabilities = batch->model.capabilities + first;
+        part.item_count = 0;
         for (int i = 0; i < batch->item_count; i++)
             if (owner[i] == first) own[part.item_count++] = sorted[i];
         seconds = fmax(seconds, predict(&part));

@@ -4,7 +4,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "scheduler/batch_time.h"
+#include "scheduler/batch.h"
 #include "tests/unit.h"
 
 enum { MOST_ITEMS = 400, MOST_RANKS = 24, SMALL_ITEMS = 6, SMALL_RANKS = 5 };
@@ -31,11 +31,11 @@ static void make_plain(example *e, int items, int ring_size) {
     e->batch = (rf_batch){.items = e->items,
                           .item_count = items,
                           .ring_size = ring_size,
-                          .capabilities = e->capabilities,
-                          .most_blocks = e->most_blocks,
-                          .most_alone = e->most_alone,
-                          .cost = {{4e8, 16384, 0}, 32, 2e7, 3e7, 0, 4096},
-                          .link = {25e9, 20e-6},
+                          .model.capabilities = e->capabilities,
+                          .model.most_blocks = e->most_blocks,
+                          .model.most_alone = e->most_alone,
+                          .model.cost = {{4e8, 16384, 0}, 32, 2e7, 3e7, 0, 4096},
+                          .model.link = {25e9, 20e-6},
                           .most_requests = 16,
                           .blocks_per_rank = 32};
     for (int rank = 0; rank < ring_size; rank++) {
@@ -50,10 +50,10 @@ static void make_random(example *e, uint64_t seed, int most_items, int most_rank
     const int items = between(e, (most_items + 1) / 2, most_items), ring_size = between(e, 2, most_ranks);
     make_plain(e, items, ring_size);
     e->seed = seed, e->draws = 2;
-    e->batch.link = (rf_link_rate){3e9 * (1 << between(e, 0, 7)), 10e-6 * between(e, 0, 5)};
+    e->batch.model.link = (rf_link_rate){3e9 * (1 << between(e, 0, 7)), 10e-6 * between(e, 0, 5)};
     e->batch.most_requests = between(e, 1, 8);
     e->batch.blocks_per_rank = 1 << between(e, 1, 8);
-    e->batch.cost.head_per_token = 1e9 * between(e, 0, 1);
+    e->batch.model.cost.head_per_token = 1e9 * between(e, 0, 1);
     const int top = between(e, 8, 16), bottom = between(e, 5, top);
     for (int i = 0; i < items; i++) {
         const int scale = 1 << between(e, bottom, top);
@@ -75,8 +75,8 @@ static void make_random(example *e, uint64_t seed, int most_items, int most_rank
 
 static int64_t capacity(const rf_batch *batch, int first, int ring_size) {
     int64_t blocks = 0;
-    for (int rank = first; rank < first + ring_size; rank++) blocks += batch->most_blocks[rank];
-    return ring_size == 1 ? batch->most_alone[first] : blocks;
+    for (int rank = first; rank < first + ring_size; rank++) blocks += batch->model.most_blocks[rank];
+    return ring_size == 1 ? batch->model.most_alone[first] : blocks;
 }
 
 /* 0 if no ring holds them. */
@@ -91,7 +91,7 @@ static int fewest_ranks(const rf_batch *batch, int64_t blocks) {
 static double task_seconds(const rf_batch *batch, const int *items, int count, int first, int ring_size) {
     rf_batch_load load = {0};
     for (int i = 0; i < count; i++) {
-        const rf_batch_load one = rf_batch_load_of(batch, items[i]);
+        const rf_batch_load one = rf_batch_load_of(&batch->model, &batch->items[items[i]]);
         load = rf_batch_load_join(&load, &one);
         const int fewest = fewest_ranks(batch, one.blocks);
         if (batch->grouping == RF_PER_RANK && fewest > 0 && ring_size != fewest) return INFINITY;
@@ -102,8 +102,8 @@ static double task_seconds(const rf_batch *batch, const int *items, int count, i
     if (count > 1 &&
         (load.requests > batch->most_requests || load.blocks > (int64_t)batch->blocks_per_rank * ring_size))
         return INFINITY;
-    const rf_batch_ring ring = rf_batch_ring_at(batch, first, ring_size);
-    return rf_batch_seconds(batch, &load, &ring);
+    const rf_batch_ring ring = rf_batch_ring_at(&batch->model, first, ring_size);
+    return rf_batch_seconds(&batch->model, &load, &ring);
 }
 
 /* Plans, and checks all that batch.h promises of a plan. */
@@ -180,7 +180,7 @@ static void try_all(exhaustive *x, unsigned left, const double *free_at, double 
 static double optimum(const rf_batch *batch, double bound) {
     static exhaustive x;
     x.ring_size = batch->ring_size, x.best = bound;
-    for (int rank = 0; rank < x.ring_size; rank++) x.weights[rank] = batch->capabilities[rank].projection;
+    for (int rank = 0; rank < x.ring_size; rank++) x.weights[rank] = batch->model.capabilities[rank].projection;
     for (unsigned set = 1; set < 1U << batch->item_count; set++) {
         int items[SMALL_ITEMS], count = 0;
         for (int i = 0; i < batch->item_count; i++)
@@ -257,7 +257,7 @@ static void rings_have_any_whole_size(void **state) {
     (void)state;
     example e;
     make_plain(&e, 2, 8);
-    e.batch.link.bytes_per_second = 8e9; /* too slow for one ring */
+    e.batch.model.link.bytes_per_second = 8e9; /* too slow for one ring */
     e.items[0] = prompt(128 << 10), e.items[1] = prompt(96 << 10);
     rf_assignment plan = checked_plan(&e.batch);
     assert_int_equal(plan.task_count, 2);

@@ -1,7 +1,7 @@
 #include <limits.h>
 #include <math.h>
 
-#include "scheduler/cost.h"
+#include "scheduler/layout.h"
 #include "tests/unit.h"
 
 enum { TOKENS = 16 << 10, LAYERS = 3 };
@@ -56,11 +56,101 @@ static void pairs_and_tiles_are_those_that_the_mask_shows(void **state) {
     }
 }
 
+/* ---- The closed form ---- */
+
+enum { RANKS = 8, AMPLE = 1000 };
+
+/* One layer, in which a whole block takes a second on a rank of speed 1, and attention is free. */
+static double seconds(rf_batch_item item, int ring_size, const double *speeds, int first_holds, rf_link_rate link) {
+    rf_capability capabilities[RANKS];
+    int most[RANKS];
+    for (int rank = 0; rank < ring_size; rank++) {
+        capabilities[rank] = (rf_capability){1, speeds[rank] * RF_BLOCK_ROWS, 0};
+        most[rank] = rank == 0 ? first_holds : AMPLE;
+    }
+    const rf_cost_model model = {.capabilities = capabilities,
+                                 .most_blocks = most,
+                                 .most_alone = most,
+                                 .cost = {.work = {0.5, 1, 0}, .layers = 1, .head_per_token = 0.5, .row_bytes = 1},
+                                 .link = link};
+    const rf_batch_load load = rf_batch_load_of(&model, &item);
+    const rf_batch_ring ring = rf_batch_ring_at(&model, 0, ring_size);
+    return rf_batch_seconds(&model, &load, &ring);
+}
+
+static rf_batch_item whole(int blocks) { return (rf_batch_item){1, blocks, blocks * RF_BLOCK_ROWS, 0}; }
+
+static const double EQUAL[RANKS] = {1, 1, 1, 1, 1, 1, 1, 1};
+static const rf_link_rate FREE = {INFINITY, 0};
+
+#define assert_near(value, expected) assert_true(fabs((value) / (expected)-1) < 1e-6)
+
+static void two_kinds_of_rank_take_as_long_as_dealing_their_blocks(void **state) {
+    (void)state;
+    for (int fast = 1; fast <= RANKS; fast++)
+        for (int tenths = 11; tenths < 70; tenths += 7) {
+            double speeds[RANKS], busy[RANKS] = {0};
+            for (int rank = 0; rank < RANKS; rank++) speeds[rank] = rank < fast ? tenths / 10.0 : 1;
+            for (int blocks = 1; blocks < 100; blocks++) {
+                int best = 0;
+                for (int rank = 1; rank < RANKS; rank++)
+                    if (busy[rank] + 1 / speeds[rank] < busy[best] + 1 / speeds[best]) best = rank;
+                busy[best] += 1 / speeds[best];
+                assert_near(seconds(whole(blocks), RANKS, speeds, AMPLE, FREE), busy[best]);
+            }
+        }
+}
+
+static void no_ring_is_faster_than_its_heaviest_block(void **state) {
+    (void)state;
+    assert_near(seconds((rf_batch_item){1, 2, RF_BLOCK_ROWS + 1, 0}, RANKS, EQUAL, AMPLE, FREE), 1);
+}
+
+static void a_full_rank_leaves_its_share_to_the_others(void **state) {
+    (void)state;
+    assert_near(seconds(whole(100), 3, (double[]){8, 1, 1}, AMPLE, FREE), 10);
+    assert_near(seconds(whole(100), 3, (double[]){8, 1, 1}, 20, FREE), 40);
+}
+
+static void links_carry_cached_blocks_too_and_hide_behind_attention(void **state) {
+    (void)state;
+    const rf_link_rate link = {RF_BLOCK_ROWS, 0.25}; /* a block a second */
+    const double travel = 64 * 3 / 4.0 + 8 * 3 * 0.25;
+    rf_batch_item item = whole(64);
+    assert_near(seconds(item, 1, EQUAL, AMPLE, link), 64);
+    assert_near(seconds(item, 4, EQUAL, AMPLE, link), 16 + travel);
+    item.pairs = 4 * (travel - 1);
+    assert_near(seconds(item, 4, EQUAL, AMPLE, link), 16 + travel);
+    item.pairs = 4 * (travel + 1);
+    assert_near(seconds(item, 4, EQUAL, AMPLE, link), 16 + travel + 1);
+    assert_near(seconds((rf_batch_item){1, 64, 4 * RF_BLOCK_ROWS, 0}, 4, EQUAL, AMPLE, link), 1 + travel);
+}
+
+static void the_closed_form_follows_the_played_model(void **state) {
+    (void)state;
+    const rf_capability capabilities[] = {{1e12, 2e12, 0}, {1e12, 2e12, 0}};
+    const int most[] = {INT_MAX, INT_MAX};
+    const rf_batch_item item = {1, TOKENS / RF_BLOCK_ROWS, TOKENS, TOKENS * (TOKENS + 1.0) / 2};
+    const double bandwidths[] = {INFINITY, 1e9, 1e3};
+    for (int ring_size = 1; ring_size <= 2; ring_size++)
+        for (int i = 0; i < 3; i++) {
+            const rf_cost_model model = {COST, {bandwidths[i], 0}, capabilities, most, most};
+            const rf_batch_load load = rf_batch_load_of(&model, &item);
+            const rf_batch_ring ring = rf_batch_ring_at(&model, 0, ring_size);
+            assert_true(fabs(rf_batch_seconds(&model, &load, &ring) / predict(ring_size, bandwidths[i]) - 1) < 0.01);
+        }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(free_links_leave_the_operations_over_the_rates),
         cmocka_unit_test(slow_links_leave_the_bytes_over_the_bandwidth),
         cmocka_unit_test(pairs_and_tiles_are_those_that_the_mask_shows),
+        cmocka_unit_test(two_kinds_of_rank_take_as_long_as_dealing_their_blocks),
+        cmocka_unit_test(no_ring_is_faster_than_its_heaviest_block),
+        cmocka_unit_test(a_full_rank_leaves_its_share_to_the_others),
+        cmocka_unit_test(links_carry_cached_blocks_too_and_hide_behind_attention),
+        cmocka_unit_test(the_closed_form_follows_the_played_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

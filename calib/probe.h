@@ -4,7 +4,7 @@
 #ifndef RF_CALIB_PROBE_H
 #define RF_CALIB_PROBE_H
 
-#include "model/attend.h"
+#include "model/layer.h"
 
 enum { RF_MOST_PROBED = 16 };
 

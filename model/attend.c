@@ -1,5 +1,4 @@
-#include "model/attend.h"
-
+/* One layer's attention: the methods' decisions, and then a pass round the ring. */
 #include <math.h>
 
 #include "base/sizes.h"

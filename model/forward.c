@@ -3,14 +3,11 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "model/attend.h"
 #include "model/layer.h"
-#include "model/prune.h"
 
 static rf_status begin(rf_prefill *p, rf_activity activity) { return rf_timeline_mark(&p->ring.timeline, activity); }
 
-/* A block in which the cache ends has rows for its cached tokens too. They are computed as padding, and replaced here.
- */
+/* The block in which the cache ends has rows for its cached tokens too, computed as padding and replaced here. */
 static rf_status restore_cache_end(rf_prefill *p, rf_tensor kv) {
     const rf_tensor end = p->space.cache_end;
     const size_t bytes = (size_t)end.rows * rf_kv_row_bytes(p->config, end.dtype);

@@ -10,16 +10,6 @@
 
 #define RF_KV_FORMAT "ringfill-kv"
 
-/* A file's checksum is the sum of those of its pieces, so ranks can share the work in any way. */
-uint64_t rf_kv_piece_checksum(const void *piece, size_t bytes, int tensor, int head, int position);
-
-typedef struct {
-    char text[32];
-} rf_kv_name;
-
-/* Tensor 2L is layer L's keys, and 2L + 1 its values. */
-rf_kv_name rf_kv_tensor_name(int tensor);
-
 /* ---- Reading ---- */
 
 typedef struct {

@@ -16,7 +16,8 @@ static rf_status upload_tokens(const rf_prefill *prefill, int32_t *columns) {
     int32_t *positions = columns, *ids = positions + tokens->x.rows, *targets = ids + tokens->x.rows;
     for (const rf_block *block = route->queries; block < route->queries + route->query_blocks; block++) {
         const rf_sequence *sequence = &route->pack->sequences[block->sequence];
-        for (int i = 0, at = block->position - route->pack->cached; i < block->rows; i++, at++) {
+        for (int i = 0; i < block->rows; i++) {
+            const int at = block->position + i - route->pack->cached;
             positions[block->row + i] = block->position + i;
             ids[block->row + i] = sequence->ids[at];
             targets[block->row + i] = at + 1 < sequence->tokens ? sequence->ids[at + 1] : 0;
@@ -95,6 +96,8 @@ rf_status rf_prefill_load(const rf_prefill *prefill, int layer) {
     const rf_route *route = prefill->route;
     const rf_tensor end = prefill->space.cache_end;
     const size_t row_bytes = rf_kv_row_bytes(prefill->config, end.dtype);
+
+    /* The cache's whole blocks that this rank owns. */
     char *rows = NULL;
     RF_TRY(RF_NEW(rows, (size_t)rf_max(route->cached_rows, end.rows) * row_bytes));
     for (const rf_block *block = route->own; block < route->own + route->cached_rows / RF_BLOCK_ROWS; block++)
@@ -102,6 +105,7 @@ rf_status rf_prefill_load(const rf_prefill *prefill, int layer) {
     rf_status status =
         upload(prefill, rf_layer_kv(&prefill->space, layer).data, rows, (size_t)route->cached_rows * row_bytes);
 
+    /* And the tokens after the last whole block, which every rank keeps aside. */
     const rf_block last = {.position = route->pack->cached - (int)end.rows, .rows = (int)end.rows};
     rf_kv_read(prefill->cache, layer, last, end.dtype, rows);
     if (status == RF_OK) status = upload(prefill, end.data, rows, (size_t)end.rows * row_bytes);
@@ -122,6 +126,8 @@ rf_status rf_prefill_logprobs(const rf_prefill *prefill, float *const *logprobs)
     RF_TRY(RF_NEW(own, rows));
     const rf_status status =
         prefill->device->ops->download(prefill->device, own, prefill->space.logprobs, rows * sizeof(float));
+
+    /* A shared block gives its scores to every sequence that it serves. */
     for (const rf_block *block = route->queries; block < route->queries + route->query_blocks; block++) {
         const int first = block->position - route->pack->cached;
         for (int s = block->sequence; rf_block_serves(*block, s); s++) {

@@ -81,4 +81,7 @@ rf_status rf_prefill_logits(const rf_prefill *prefill, int ending, float *logits
 /* logprobs[s]: [sequence s's tokens - 1], of each after the first. It fills in what this rank computed. */
 rf_status rf_prefill_logprobs(const rf_prefill *prefill, float *const *logprobs);
 
+/* Refuses a pruner that has no layer to cut after, or that the outputs rule out. The sparsity is bound. */
+rf_status rf_pruning_check(const rf_sparsity *sparsity, const rf_config *config, rf_outputs outputs);
+
 #endif

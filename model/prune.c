@@ -1,5 +1,4 @@
-#include "model/prune.h"
-
+/* Dropping blocks between layers, and moving the survivors to their new ranks. */
 #include "base/sizes.h"
 #include "model/layer.h"
 
@@ -30,7 +29,7 @@ rf_status rf_judge_blocks(rf_prefill *p, int layer, const rf_attention *call) {
  * slice of every block's bytes. A slice is copied out before any arrives, and so the stream can move in place. */
 typedef struct {
     const rf_route *from, *to;
-    char *outbox;
+    char *send_buffer;
     rf_pack pack;     /* the survivors, as whole blocks */
     rf_layout layout; /* where they were */
     rf_route route;
@@ -65,11 +64,15 @@ static rf_status copy(const rf_prefill *p, void *to, const void *from, size_t by
 
 static rf_status move_slice(rf_prefill *p, const move *m, int slice) {
     const size_t row_bytes = ring_row_bytes(p);
+
+    /* Copy this slice of the survivors that were here into the rows that the ring sends. */
     for (const rf_block *block = m->route.own; block < m->route.own + m->route.own_blocks; block++) {
         const piece source = slice_of(p, find_own(m->from, block), slice);
-        RF_TRY(copy(p, m->outbox + (size_t)block->row * row_bytes, source.at, source.bytes));
+        RF_TRY(copy(p, m->send_buffer + (size_t)block->row * row_bytes, source.at, source.bytes));
     }
-    RF_TRY(rf_ring_begin(&p->ring, m->outbox));
+
+    /* As the panels pass, take the slices of the blocks that this rank now owns. */
+    RF_TRY(rf_ring_begin(&p->ring, m->send_buffer));
     for (int turn = 0; turn < m->route.panel_count; turn++) {
         const rf_panel *panel = NULL;
         void *rows = NULL;
@@ -84,19 +87,19 @@ static rf_status move_slice(rf_prefill *p, const move *m, int slice) {
     return RF_OK;
 }
 
-static rf_status settle(rf_prefill *p) { return rf_ring_fetch(&p->ring, NULL, NULL, 0); }
+static rf_status wait_for_device(rf_prefill *p) { return rf_ring_fetch(&p->ring, NULL, NULL, 0); }
 
 /* The ranks meet first. Whatever they wait for after that is the move itself, which counts as selecting. */
 static rf_status move_stream(rf_prefill *p, const move *m) {
     double *seconds = p->ring.timeline.seconds;
-    RF_TRY(settle(p));
+    RF_TRY(wait_for_device(p));
     RF_TRY(rf_ring_share(&p->ring, &(char){0}, 1));
-    RF_TRY(settle(p));
+    RF_TRY(wait_for_device(p));
     const double waited = seconds[RF_WAITING];
     p->ring.route = &m->route;
     for (int slice = 0; (size_t)slice * ring_row_bytes(p) < stream_row_bytes(p); slice++)
         RF_TRY(move_slice(p, m, slice));
-    RF_TRY(settle(p));
+    RF_TRY(wait_for_device(p));
     seconds[RF_SELECTING] += seconds[RF_WAITING] - waited;
     seconds[RF_WAITING] = waited;
     return RF_OK;
@@ -123,11 +126,13 @@ static rf_status make_cut(rf_prefill *p, int layer, move *m) {
     const rf_layout *before = p->cut_count > 0 ? &p->cuts[p->cut_count - 1].layout : p->layout;
     rf_cut *cut = &p->cuts[p->cut_count++];
     *cut = (rf_cut){.layer = layer, .own_before = p->space.own, .blocks_before = p->route->own_blocks};
-    *m = (move){.from = p->route, .to = &cut->route, .outbox = rf_layer_kv(&p->space, layer + 1).data};
+    *m = (move){.from = p->route, .to = &cut->route, .send_buffer = rf_layer_kv(&p->space, layer + 1).data};
     RF_TRY(rf_timeline_mark(&p->ring.timeline, RF_SELECTING));
     RF_TRY(deal_survivors(p, cut));
     RF_TRY(plan_move(before, p->dropped, m));
     RF_TRY(move_stream(p, m));
+
+    /* The old table of own blocks stays, since decoding reads the earlier layers' keys by it. */
     p->space.own += p->space.own_capacity;
     RF_TRY(rf_prefill_follow(p, &cut->route));
     RF_TRY(rf_set_angles(p, &p->space.tokens));

@@ -101,7 +101,10 @@ rf_status rf_schedule_check(const rf_job *job, const rf_capability *capabilities
     for (int ring_rank = 0; ring_rank < job->ring_size; ring_rank++) {
         const double excess =
             (double)rf_workspace_bytes(job->config, &schedule->shapes[ring_rank]) - capabilities[ring_rank].capacity;
-        if (excess > worst_excess) worst = ring_rank, worst_excess = excess;
+        if (excess > worst_excess) {
+            worst = ring_rank;
+            worst_excess = excess;
+        }
         least_capacity = fmin(least_capacity, capabilities[ring_rank].capacity);
     }
     if (worst_excess <= 0) return RF_OK;

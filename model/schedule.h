@@ -23,7 +23,7 @@ static inline double rf_attention_work(double scored, double kept) { return (sco
 
 rf_job_cost rf_cost_of(const rf_job *job, double attention_work);
 
-/* The room that so much free memory leaves beside the weights. A 32nd is held back for the libraries' own use. */
+/* The capacity that so much free memory leaves beside the weights. A 32nd is held back for the libraries' own use. */
 static inline double rf_capacity(double free_bytes, double weight_bytes) { return free_bytes * 31 / 32 - weight_bytes; }
 
 typedef struct {

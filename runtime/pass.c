@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "kernels/ranges.h"
 #include "model/decode.h"
-#include "model/prune.h"
+#include "model/prefill.h"
 
 /* ---- Planning ---- */
 

@@ -4,7 +4,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "model/prune.h"
+#include "model/prefill.h"
 
 enum { WARM_UP_TOKENS = 512 };
 

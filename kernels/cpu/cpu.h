@@ -19,6 +19,10 @@ static inline float *rf_float_row(rf_tensor tensor, int64_t row) { return (float
 /* Makes cpu->scratch hold at least `bytes`. Its contents last until the operation ends. */
 rf_status rf_cpu_reserve(rf_cpu *cpu, size_t bytes);
 
+/* Runs the widest multiply-adds that the processor has, and nothing else, on all threads of a CPU device for a tenth of
+ * a second or so. Returns the number of floating-point operations done. */
+double rf_cpu_spin(rf_device *device);
+
 /* The operations of kernels/device.h. */
 rf_status rf_cpu_fill(rf_device *device, float *to, float value, size_t count);
 rf_status rf_cpu_embed(rf_device *device, rf_tensor out, rf_tensor table, const int32_t *ids);

@@ -7,7 +7,6 @@
 #include "base/sizes.h"
 #include "base/text.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/peak.h"
 
 struct rf_event {
     double time;
@@ -19,7 +18,8 @@ static void close_device(rf_device *device) {
 }
 
 static rf_status allocate(rf_device *device, rf_memory memory, size_t bytes, void **data) {
-    (void)device, (void)memory;
+    (void)device;
+    (void)memory;
     enum { HUGE_PAGE = 2 << 20 };
     if (posix_memalign(data, bytes >= HUGE_PAGE ? HUGE_PAGE : 256, bytes) != 0)
         return rf_fail("out of host memory for a buffer of %s. Use more hosts or a shorter prompt.",
@@ -30,7 +30,8 @@ static rf_status allocate(rf_device *device, rf_memory memory, size_t bytes, voi
 }
 
 static void release(rf_device *device, rf_memory memory, void *data) {
-    (void)device, (void)memory;
+    (void)device;
+    (void)memory;
     free(data);
 }
 
@@ -68,18 +69,22 @@ static void event_destroy(rf_device *device, rf_event *event) {
 }
 
 static rf_status record(rf_device *device, rf_queue queue, rf_event *event) {
-    (void)device, (void)queue;
+    (void)device;
+    (void)queue;
     event->time = rf_now();
     return RF_OK;
 }
 
 static rf_status await(rf_device *device, rf_queue queue, rf_event *event) {
-    (void)device, (void)queue, (void)event;
+    (void)device;
+    (void)queue;
+    (void)event;
     return RF_OK;
 }
 
 static rf_status reached(rf_device *device, rf_event *event, bool *is_reached) {
-    (void)device, (void)event;
+    (void)device;
+    (void)event;
     *is_reached = true;
     return RF_OK;
 }

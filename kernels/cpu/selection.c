@@ -85,11 +85,12 @@ rf_status rf_cpu_tile_mass(rf_device *device, const rf_massing *call) {
 
 static void swap(uint64_t *a, uint64_t *b) {
     const uint64_t was = *a;
-    *a = *b, *b = was;
+    *a = *b;
+    *b = was;
 }
 
 /* A quickselect. It moves the ranks to drop to the front and returns their number. costs: by tile, or NULL for ones. */
-static int drop_worst(uint64_t *ranks, int count, const float *costs, double allowance) {
+static int drop_worst(uint64_t *ranks, int count, const float *costs, double budget) {
     int dropped = 0;
     while (dropped < count) {
         swap(&ranks[(dropped + count) / 2], &ranks[count - 1]);
@@ -101,10 +102,12 @@ static int drop_worst(uint64_t *ranks, int count, const float *costs, double all
             cost += costs ? costs[(uint32_t)ranks[i]] : 1;
             swap(&ranks[i], &ranks[end++]);
         }
-        if (cost <= allowance)
-            allowance -= cost, dropped = end;
-        else
+        if (cost <= budget) {
+            budget -= cost;
+            dropped = end;
+        } else {
             count = end - 1;
+        }
     }
     return dropped;
 }

@@ -6,7 +6,7 @@
 
 #include "base/sizes.h"
 #include "base/text.h"
-#include "kernels/cpu/peak.h"
+#include "kernels/cpu/cpu.h"
 #include "launch/cli/bench_cases.h"
 #include "launch/cli/commands.h"
 #include "launch/cli/options.h"

@@ -2,12 +2,21 @@
 #ifndef RF_MODEL_CHECKPOINT_CHECKPOINT_H
 #define RF_MODEL_CHECKPOINT_CHECKPOINT_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "base/guard.h"
+#include "base/json.h"
+#include "base/safetensors.h"
 #include "base/text.h"
 #include "model/checkpoint/config.h"
-#include "model/checkpoint/shards.h"
+
+/* The safetensors files of a checkpoint, whether it has one or an index of many. */
+typedef struct {
+    rf_safetensors **files;
+    int count;
+    json_t *untaken; /* from each tensor's name to the number of its file */
+} rf_shards;
 
 typedef struct {
     rf_config config;

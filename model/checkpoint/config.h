@@ -35,4 +35,27 @@ rf_status rf_config_read(const char *file, json_t *object, const char *rope_scal
  * stands for it in the message. */
 rf_status rf_check_length(const rf_config *config, const char *name, int64_t cached, int64_t tokens, int generate);
 
+/* ---- Typed reads from an object in a config. A key that is absent or null leaves the value as it was, and a value of
+ * the wrong type is refused, never replaced by a default. ---- */
+
+typedef struct {
+    const char *source; /* names the object in messages */
+    json_t *object;
+} rf_settings;
+
+/* NULL where the key is absent or null. */
+json_t *rf_setting(rf_settings settings, const char *key);
+
+rf_status rf_setting_count(rf_settings settings, const char *key, int least, int most, int *value);
+rf_status rf_setting_positive(rf_settings settings, const char *key, double *value);
+rf_status rf_setting_flag(rf_settings settings, const char *key, bool *value);
+rf_status rf_setting_word(rf_settings settings, const char *key, const char **value);
+rf_status rf_setting_object(rf_settings settings, const char *key, json_t **value);
+
+/* ---- RoPE's frequencies, from any spelling of its settings ---- */
+
+/* Fills config->rope for config->head_dim, and raises config->max_tokens to what the scaling reaches.
+ * settings: the whole config.json. spec: NULL, or the text of --rope-scaling. */
+rf_status rf_rope_read(rf_settings settings, const char *spec, rf_config *config);
+
 #endif

@@ -4,8 +4,8 @@
 #include <xxhash.h>
 
 #include "base/sizes.h"
+#include "model/checkpoint/config.h"
 #include "model/checkpoint/hub.h"
-#include "model/checkpoint/settings.h"
 
 /* ---- Reading ---- */
 

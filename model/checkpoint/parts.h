@@ -45,4 +45,12 @@ rf_part rf_part_at(const rf_config *config, int index);
 /* Its name in a checkpoint. */
 rf_part_label rf_part_name(int index);
 
+/* ---- random:SHAPE models: real shapes with seeded bf16 weights, for benchmarks and tests ---- */
+
+/* The config.json of a shape such as "llama-3.1-8b". The caller releases *object. */
+rf_status rf_random_config(const char *shape, json_t **object);
+
+/* Elements [first, first + count) of a part, as `dtype`. They depend on nothing but the arguments. */
+void rf_random_weights(const rf_config *config, int part, int64_t first, int64_t count, rf_dtype dtype, void *to);
+
 #endif

@@ -1,4 +1,4 @@
-#include "model/checkpoint/rope.h"
+#include "model/checkpoint/config.h"
 
 #include <limits.h>
 #include <math.h>

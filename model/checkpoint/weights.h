@@ -24,8 +24,7 @@ typedef struct {
 } rf_weights;
 
 /* Vectors become fp32. Matrices stay mapped in their stored type on the CPU, so that ranks on one host share them, and
- * the checkpoint must then outlive the weights; a GPU gets them in its own type. Free the weights after a failure too.
- */
+ * the checkpoint must then outlive the weights; a GPU gets them in its own type. Free them after a failure too. */
 rf_status rf_weights_load(const rf_checkpoint *checkpoint, rf_device *device, rf_weights *weights);
 void rf_weights_free(rf_device *device, rf_weights *weights);
 

@@ -15,9 +15,9 @@ typedef struct {
     rf_block *blocks;
     rf_tensor q, out;
     float *log_sums; /* [own blocks, queries, heads] */
-} scales;
+} scratch;
 
-static size_t carve(const rf_config *config, rf_dtype dtype, int own_blocks, int queries, void *base, scales *s) {
+static size_t carve(const rf_config *config, rf_dtype dtype, int own_blocks, int queries, void *base, scratch *s) {
     rf_arena arena = {base, 0};
     s->blocks = rf_arena_take(&arena, 2 * sizeof(rf_block));
     s->q = rf_arena_matrix(&arena, dtype, queries, (int64_t)config->heads * config->head_dim);
@@ -27,7 +27,7 @@ static size_t carve(const rf_config *config, rf_dtype dtype, int own_blocks, int
 }
 
 static size_t scratch_bytes(const rf_config *config, const rf_method_shape *shape) {
-    return carve(config, shape->dtype, shape->own_blocks, RF_BLOCK_ROWS, NULL, &(scales){0});
+    return carve(config, shape->dtype, shape->own_blocks, RF_BLOCK_ROWS, NULL, &(scratch){0});
 }
 
 static size_t bytes_of(rf_tensor q, int64_t rows) { return (size_t)(rows * q.cols) * rf_dtype_bytes(q.dtype); }
@@ -47,7 +47,7 @@ static rf_status share_queries(const rf_method_view *view, int start, rf_tensor 
 }
 
 /* Attends the last queries to each own block alone, for the log of its sum of exp(score). */
-static rf_status weigh_own_blocks(const rf_method_view *view, const rf_attention *whole, const scales *s, int start) {
+static rf_status weigh_own_blocks(const rf_method_view *view, const rf_attention *whole, const scratch *s, int start) {
     const int queries = (int)s->q.rows, early = (int)rf_min(queries, RF_BLOCK_ROWS - start % RF_BLOCK_ROWS);
     const rf_block blocks[] = {{.position = start, .rows = early},
                                {.position = start + early, .rows = queries - early, .row = early}};
@@ -74,16 +74,22 @@ static rf_status share_log_sums(const rf_method_view *view, const float *log_sum
     const rf_route *route = view->route;
     const size_t bytes = (size_t)readers * sizeof(float);
     RF_TRY(rf_ring_fetch(view->ring, all, log_sums, (size_t)route->own_blocks * bytes));
-    for (int index = route->blocks - 1, own = route->own_blocks - 1; index >= 0; index--) {
-        if (own >= 0 && route->own[own].position == route->pack->at[index].position)
-            memmove(all + index * readers, all + own-- * readers, bytes);
-        else
+
+    /* Spread the own blocks' rows to their places in the pack, from the back so that none is overwritten. */
+    int own = route->own_blocks - 1;
+    for (int index = route->blocks - 1; index >= 0; index--) {
+        if (own >= 0 && route->own[own].position == route->pack->at[index].position) {
+            memmove(all + index * readers, all + own * readers, bytes);
+            own--;
+        } else {
             memset(all + index * readers, 0, bytes);
+        }
     }
     return rf_ring_share(view->ring, all, (size_t)route->blocks * bytes);
 }
 
 static void sum_shares(const float *log_sums, int blocks, int64_t readers, rf_spread *spread) {
+    /* A softmax over the blocks gives each one's share of a reader's attention. */
     for (const float *reader = log_sums; reader < log_sums + readers; reader++) {
         double most = -INFINITY, sum = 0;
         for (int index = 0; index < blocks; index++) most = fmax(most, reader[index * readers]);
@@ -91,6 +97,8 @@ static void sum_shares(const float *log_sums, int blocks, int64_t readers, rf_sp
         for (int index = spread->first; index < spread->end; index++)
             spread->shares[index] += exp(reader[index * readers] - most) / sum;
     }
+
+    /* Scale the shares of the blocks that could be dropped to a sum of 1. */
     double total = 0;
     for (int index = spread->first; index < spread->end; index++) total += spread->shares[index];
     for (int index = spread->first; index < spread->end; index++)
@@ -98,7 +106,7 @@ static void sum_shares(const float *log_sums, int blocks, int64_t readers, rf_sp
     if (!(total > 0)) spread->end = spread->first;
 }
 
-static rf_status measure(const rf_method_view *view, const rf_attention *call, const scales *s, char *queries,
+static rf_status measure(const rf_method_view *view, const rf_attention *call, const scratch *s, char *queries,
                          float *log_sums, rf_spread *spread) {
     const int start = view->route->pack->longest - (int)s->q.rows;
     const int64_t readers = s->q.rows * call->q.heads;
@@ -115,12 +123,14 @@ rf_status rf_cut_spread(const rf_method_view *view, const rf_attention *call, in
     const int oldest_seen = call->window > 0 ? pack->longest - call->window : 0;
     *spread = (rf_spread){1, 1, NULL};
     RF_TRY(RF_NEW(spread->shares, pack->blocks));
+
+    /* The range ends before the last tokens, and starts where the window does. */
     while (spread->end < pack->blocks && pack->at[spread->end].position + RF_BLOCK_ROWS <= pack->longest - last)
         spread->end++;
     while (spread->first < spread->end && pack->at[spread->first].position < oldest_seen) spread->first++;
     if (spread->first == spread->end) return RF_OK;
 
-    scales s;
+    scratch s;
     carve(view->config, view->device->dtype, view->route->own_blocks, queries, view->scratch, &s);
     char *rows = NULL;
     float *log_sums = NULL;
@@ -142,7 +152,8 @@ static double normalized_entropy(rf_spread spread) {
 
 static int lighter_first(const void *a, const void *b) {
     const double *first = *(const double *const *)a, *second = *(const double *const *)b;
-    return *first != *second ? (*first < *second ? -1 : 1) : (int)(first - second);
+    if (*first != *second) return *first < *second ? -1 : 1;
+    return (int)(first - second);
 }
 
 /* Drops the lightest for as long as the others hold `mass`. */
@@ -180,12 +191,17 @@ static bool is_peak(const rf_method_table *table, int layer) {
 
 static bool cuts_after(const rf_choice *choice, int layer) {
     if (choice->keys[AFTER] > 0) return layer + 1 == (int)choice->keys[AFTER];
+    if (!is_peak(choice->table, layer)) return false;
+
+    /* It must be among the highest peaks. Of two equal ones, the earlier wins. */
     const float *divergence = choice->table->values;
     int higher = 0;
-    for (int other = 0; other < choice->table->shape[0]; other++)
-        higher += is_peak(choice->table, other) &&
-                  (other < layer ? divergence[other] >= divergence[layer] : divergence[other] > divergence[layer]);
-    return is_peak(choice->table, layer) && higher < choice->keys[CUTS];
+    for (int other = 0; other < choice->table->shape[0]; other++) {
+        if (!is_peak(choice->table, other)) continue;
+        if (divergence[other] > divergence[layer] || (divergence[other] == divergence[layer] && other < layer))
+            higher++;
+    }
+    return higher < choice->keys[CUTS];
 }
 
 static bool calibrated(const rf_choice *choice) { return choice->keys[AFTER] == 0; }

@@ -21,8 +21,10 @@ static void add_unrotated(const rf_config *config, const float *q, int position,
     const int half = config->head_dim / 2;
     for (int c = 0; c < half; c++) {
         double x = 0, y = 0;
-        for (const float *head = q; head < q + (ptrdiff_t)config->heads * 2 * half; head += (ptrdiff_t)2 * half)
-            x += head[c], y += head[c + half];
+        for (int64_t head = 0; head < config->heads; head++) {
+            x += q[head * config->head_dim + c];
+            y += q[head * config->head_dim + c + half];
+        }
         const double angle = position * config->rope.frequencies[c];
         to->sums[c] += x * cos(angle) + y * sin(angle);
         to->sums[c + half] += y * cos(angle) - x * sin(angle);
@@ -65,6 +67,7 @@ rf_status rf_flux_features(const rf_method_view *view, float *features) {
     free(buffer);
     RF_TRY(status);
     RF_TRY(rf_ring_share(view->ring, pieces, sizeof pieces));
+
     const double scale = 1 / (config->heads * config->rope.gain);
     for (int c = 0; c < config->head_dim; c++) {
         features[c] = (float)(scale * pieces[0].sums[c] / pieces[0].tokens);
@@ -79,7 +82,7 @@ static int ascending(const void *a, const void *b) {
 }
 
 /* Midway between the mean errors of the last layer inside the share and the first outside it. */
-static double bar_of(const rf_method_table *table, double share) {
+static double threshold_of(const rf_method_table *table, double share) {
     const int64_t layers = table->shape[0], width = table->shape[2], inside = llround(share * (double)layers);
     if (inside == 0 || inside == layers) return inside ? INFINITY : -INFINITY;
     float means[RF_MAX_LAYERS];
@@ -97,7 +100,7 @@ static rf_status route(const rf_method_view *view, const rf_choice *choice, int 
     RF_TRY(rf_flux_features(view, features));
     double log_error = weights[count + RF_FLUX_BIAS];
     for (int i = 0; i < count; i++) log_error += (double)weights[i] * features[i];
-    *sparse = log_error <= bar_of(choice->table, choice->keys[SPARSE]);
+    *sparse = log_error <= threshold_of(choice->table, choice->keys[SPARSE]);
     return RF_OK;
 }
 

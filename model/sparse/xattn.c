@@ -86,6 +86,7 @@ static rf_status weigh_keys(const estimate *e, rf_heads k, span keys) {
     RF_TRY(device->ops->summarize(device,
                                   &(rf_summary){RF_JOINED, e->stride, call->head_dim, 1, k, table_of(keys), e->s.k}));
 
+    /* For each KV head, one product of joined queries and joined keys, which is then summed into tiles. */
     const int64_t runs = RF_BLOCK_ROWS / e->stride, width = (int64_t)e->stride * call->head_dim;
     const rf_tensor joined_q = rf_matrix(e->s.q, device->dtype, 0, width);
     const rf_tensor joined_k = rf_matrix(e->s.k, device->dtype, 0, width);
@@ -144,6 +145,7 @@ static rf_status list_chunk(const estimate *e, const double *keys) {
     RF_TRY(weigh_all_keys(e));
     RF_TRY(device->ops->tile_mass(
         device, &(rf_massing){e->stride, heads, e->group, call->window, queries, e->s.weights, e->s.mass, tiles}));
+
     const rf_ranking ranking = {.heads = heads,
                                 .group = e->group,
                                 .window = call->window,

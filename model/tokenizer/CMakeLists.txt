@@ -1,4 +1,3 @@
 add_library(rf_tokenizer STATIC added.c bpe.c chat.c decoder.c fields.c jinja.c jinja_expression.c jinja_lexer.c
-                                jinja_values.c load.c merges.c nfc.c normalizer.c pattern.c pretokenizer.c template.c
-                                tokenizer.c unicode.c vocabulary.c)
+                                jinja_values.c load.c normalizer.c pretokenizer.c tokenizer.c unicode.c)
 target_link_libraries(rf_tokenizer PUBLIC rf_base PRIVATE PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::xxhash)

@@ -2,8 +2,8 @@
 #ifndef RF_MODEL_TOKENIZER_ADDED_H
 #define RF_MODEL_TOKENIZER_ADDED_H
 
+#include "model/tokenizer/bpe.h"
 #include "model/tokenizer/normalizer.h"
-#include "model/tokenizer/vocabulary.h"
 
 typedef struct {
     rf_view text;     /* once indexed, in its normal form if `normalized` */

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 
-#include "model/tokenizer/byte_level.h"
 #include "model/tokenizer/normalizer.h"
 #include "model/tokenizer/pretokenizer.h"
 #include "model/tokenizer/unicode.h"

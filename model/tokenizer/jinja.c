@@ -35,7 +35,9 @@ json_t *rf_jinja_keep(rf_jinja *j, json_t *value) {
 }
 
 bool rf_jinja_enter(rf_jinja *j) {
-    if (++j->depth > MOST_DEPTH || ++j->steps > MOST_STEPS) rf_jinja_refuse(j, "it runs too deep or too long");
+    j->depth++;
+    j->steps++;
+    if (j->depth > MOST_DEPTH || j->steps > MOST_STEPS) rf_jinja_refuse(j, "it runs too deep or too long");
     return rf_jinja_spend(j, NULL);
 }
 

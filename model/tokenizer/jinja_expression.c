@@ -20,8 +20,12 @@ static json_t *string(rf_jinja *j) {
     for (size_t i = 0; i < text.bytes; i++) {
         const char *escape = text.at[i] == '\\' ? strchr(escapes, text.at[i + 1]) : NULL;
         if (text.at[i] == '\\' && !escape) rf_jinja_refuse(j, "it uses the escape \\%c", text.at[i + 1]);
-        chars.at[chars.count++] = *(escape ? &meanings[escape - escapes] : &text.at[i]);
-        i += escape != NULL;
+        if (escape) {
+            chars.at[chars.count++] = meanings[escape - escapes];
+            i++;
+        } else {
+            chars.at[chars.count++] = text.at[i];
+        }
     }
     json_t *value = rf_jinja_keep(j, json_stringn(chars.at, chars.count));
     free(chars.at);

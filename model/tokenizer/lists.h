@@ -58,7 +58,7 @@ static inline bool rf_is_tag(rf_view text) {
 typedef RF_LIST(char) rf_chars;
 typedef RF_LIST(int32_t) rf_ids;
 
-/* Returns the array, moved if need be. *room stays as it was if memory runs out. */
+/* Returns the array, moved if need be. *capacity stays as it was if memory runs out. */
 static inline void *rf_list_grow(void *at, size_t *capacity, size_t needed, size_t element) {
     const size_t wanted = needed + *capacity + 16;
     void *grown = reallocarray(at, wanted, element);

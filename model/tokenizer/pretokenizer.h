@@ -2,10 +2,36 @@
 #ifndef RF_MODEL_TOKENIZER_PRETOKENIZER_H
 #define RF_MODEL_TOKENIZER_PRETOKENIZER_H
 
-#include "model/tokenizer/fields.h"
-#include "model/tokenizer/pattern.h"
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
-enum { RF_MOST_CUTS = 16 };
+#include "model/tokenizer/fields.h"
+
+/* ---- Regular expressions that were written for Oniguruma, run by PCRE2 with the same result ---- */
+
+/* `source` has a NUL after it. Refuses syntax to which the two engines might give different meanings. Release *pattern
+ * with pcre2_code_free. */
+rf_status rf_pattern_compile(rf_view source, pcre2_code **pattern);
+
+/* Working memory for searches. Start from a zeroed one. */
+typedef struct {
+    pcre2_match_data *match;
+    pcre2_match_context *limits;
+} rf_matcher;
+
+rf_status rf_matcher_open(rf_matcher *matcher);
+void rf_matcher_close(rf_matcher *matcher);
+
+/* Points *text at what to search in its place: itself, or a copy in `storage` with stand-ins (see unicode.h). */
+rf_status rf_pattern_subject(rf_view *text, rf_chars *storage);
+
+/* Finds the first match from `place` on, in valid UTF-8. If there is none, *from and *to are the subject's end. */
+rf_status rf_pattern_find(const pcre2_code *pattern, rf_matcher *matcher, rf_view subject, size_t place, size_t *from,
+                          size_t *to);
+
+/* ---- Splitting ---- */
+
+enum { RF_MOST_SPLITS = 16 };
 
 typedef enum { RF_PREFIX_NEVER, RF_PREFIX_FIRST, RF_PREFIX_ALWAYS } rf_prefix;
 
@@ -17,7 +43,7 @@ typedef struct {
         RF_SPLIT_AT_NUMBERS,  /* the same for each run of digits */
         RF_SPLIT_MARK_SPACES, /* spaces become `mark`, and by `prefix` a piece that starts with none gets one */
         RF_SPLIT_AT_MARKS,    /* each `mark` starts a piece */
-        RF_SPLIT_SPELL_BYTES  /* see byte_level.h */
+        RF_SPLIT_SPELL_BYTES  /* see rf_letter_of_byte */
     } kind;
     pcre2_code *pattern;
     rf_view mark;
@@ -25,7 +51,7 @@ typedef struct {
 } rf_split;
 
 typedef struct {
-    rf_split splits[RF_MOST_CUTS];
+    rf_split splits[RF_MOST_SPLITS];
     int count;
 } rf_pretokenizer;
 
@@ -42,7 +68,7 @@ typedef struct {
     void *context;
     bool continues; /* the input follows a part encoded earlier, so its start gets no dummy prefix */
     rf_matcher matcher;
-    rf_chars storage[RF_MOST_CUTS];
+    rf_chars storage[RF_MOST_SPLITS];
 } rf_splitter;
 
 /* Set the first four fields and zero the rest. Close it even after a failure. */

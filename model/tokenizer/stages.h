@@ -6,10 +6,16 @@
 #include "model/tokenizer/bpe.h"
 #include "model/tokenizer/chat.h"
 #include "model/tokenizer/decoder.h"
+#include "model/tokenizer/fields.h"
 #include "model/tokenizer/normalizer.h"
 #include "model/tokenizer/pretokenizer.h"
-#include "model/tokenizer/template.h"
 #include "model/tokenizer/tokenizer.h"
+
+/* The post-processor: the ids that go round the text's own, such as a start token. Its owner frees both lists. */
+typedef struct {
+    rf_ids lead, trail;
+    bool read;
+} rf_template;
 
 struct rf_tokenizer {
     rf_added added;

@@ -60,8 +60,7 @@ rf_status rf_tokenizer_turn_end(const rf_tokenizer *tokenizer, const int32_t *id
 /* Whether transformers' skip_special_tokens leaves it out. */
 bool rf_tokenizer_is_special(const rf_tokenizer *tokenizer, int32_t id);
 
-/* The text of some ids, as valid UTF-8 with a NUL after it, which the caller frees. An id without a token gives none.
- */
+/* The text of some ids, as valid UTF-8 and a NUL, which the caller frees. An id without a token gives none. */
 rf_status rf_tokenizer_decode(const rf_tokenizer *tokenizer, const int32_t *ids, int64_t count, char **text,
                               size_t *bytes);
 

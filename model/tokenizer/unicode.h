@@ -2,6 +2,7 @@
 #ifndef RF_MODEL_TOKENIZER_UNICODE_H
 #define RF_MODEL_TOKENIZER_UNICODE_H
 
+#include <stdint.h>
 #include <utf8proc.h>
 
 #include "model/tokenizer/lists.h"
@@ -42,8 +43,25 @@ rf_view rf_strip_end(rf_view text);
  * which they could differ, this gives an old one of the right class and as many bytes; for any other, itself. */
 int32_t rf_stand_in(int32_t character);
 
-/* tokenizers normalizes by Unicode 9. True for a character that NFC there neither moves nor joins, but utf8proc might.
- */
+/* tokenizers normalizes by Unicode 9. True for a character that NFC there neither moves nor joins, but that
+ * utf8proc might. */
 bool rf_is_inert_in_nfc(int32_t character);
+
+/* ---- The alphabet in which byte-level vocabularies are written. A visible Latin-1 byte stands for itself, and the
+ * other 68 take the characters from U+0100 on, in order. ---- */
+
+static inline int32_t rf_letter_of_byte(int32_t byte) {
+    if (byte <= ' ') return 0x100 + byte;
+    if (byte >= 0x7f && byte <= 0xa0) return 0x121 + byte - 0x7f;
+    return byte == 0xad ? 0x143 : byte;
+}
+
+/* -1 for a character outside the alphabet. */
+static inline int32_t rf_byte_of_letter(int32_t letter) {
+    if (letter < 0x100) return rf_letter_of_byte(letter) == letter ? letter : -1;
+    if (letter < 0x121) return letter - 0x100;
+    if (letter < 0x143) return letter - 0x121 + 0x7f;
+    return letter == 0x143 ? 0xad : -1;
+}
 
 #endif

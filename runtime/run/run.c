@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/sizes.h"
-#include "model/prune.h"
+#include "model/prefill.h"
 #include "runtime/run/job.h"
 
 static rf_status check_batch(const rf_run_options *o) {

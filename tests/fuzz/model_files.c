@@ -41,7 +41,9 @@ static rf_status touch_tensors(const char *path) {
         size_t bytes = rf_dtype_bytes(tensor.dtype);
         for (int axis = 0; axis < tensor.axes; axis++) bytes *= (size_t)tensor.shape[axis];
         const volatile char *data = tensor.data;
-        if (bytes > 0) (void)data[0], (void)data[bytes - 1];
+        if (bytes == 0) continue;
+        (void)data[0];
+        (void)data[bytes - 1];
     }
     rf_safetensors_close(file);
     return RF_OK;

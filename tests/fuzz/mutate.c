@@ -37,7 +37,11 @@ typedef struct {
     byte_mutator *mutate_bytes;
 } dice;
 
-static size_t roll(dice *d, size_t sides) { return (size_t)(rf_random_bits(d->seed, d->draws++) % sides); }
+static size_t roll(dice *d, size_t sides) {
+    const uint64_t bits = rf_random_bits(d->seed, d->draws);
+    d->draws++;
+    return (size_t)(bits % sides);
+}
 
 /* A member of an array or of an object. */
 typedef struct {

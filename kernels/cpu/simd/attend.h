@@ -72,27 +72,31 @@ static void finish(const rf_attention *call, const member *m) {
 }
 
 /* Interleaves the two halves, which rotates the bits of each element's index left by one. */
-INLINE void riffle(float *restrict to, const float *restrict from, int64_t count) {
-    for (int64_t i = 0; i < count / 2; i++) to[2 * i] = from[i], to[2 * i + 1] = from[count / 2 + i];
+INLINE void interleave(float *restrict to, const float *restrict from, int64_t count) {
+    for (int64_t i = 0; i < count / 2; i++) {
+        to[2 * i] = from[i];
+        to[2 * i + 1] = from[count / 2 + i];
+    }
 }
 
-/* On a ring this runs again for every panel, so it is made of what compilers vectorize: log2(STRIP) riffles turn the
- * index (query, channel) into (channel, query). The member's scores are not yet in use, and serve as scratch. */
+/* On a ring this runs again for every panel, so it is made of what vectorizes: log2(STRIP) perfect shuffles turn
+ * the index (query, channel) into (channel, query). The member's scores, not yet in use, are the scratch. */
 static void transpose_queries(const rf_attention *call, member *m) {
     static_assert(2 * STRIP * RF_HEAD_DIM_MOST <= RF_TILE_KEYS * RF_BLOCK_ROWS, "the scores must hold two strips of Q");
     const int64_t dim = call->head_dim;
     for (int64_t first = 0; first < m->block.rows; first += STRIP) {
-        float *deck = m->scores, *spare = deck + STRIP * dim;
+        float *current = m->scores, *spare = current + STRIP * dim;
         for (int64_t i = 0; i < STRIP; i++) {
             const float *row = head_row(call->q, m->block.row + rf_min(first + i, m->block.rows - 1), m->head);
-            for (int64_t c = 0; c < dim; c += LANES) store(deck + i * dim + c, load(row + c));
+            for (int64_t c = 0; c < dim; c += LANES) store(current + i * dim + c, load(row + c));
         }
         for (int left = STRIP; left > 2; left /= 2) {
-            float *riffled = spare;
-            riffle(riffled, deck, STRIP * dim);
-            spare = deck, deck = riffled;
+            float *shuffled = spare;
+            interleave(shuffled, current, STRIP * dim);
+            spare = current;
+            current = shuffled;
         }
-        riffle(m->q + first * dim, deck, STRIP * dim);
+        interleave(m->q + first * dim, current, STRIP * dim);
     }
     m->has_q = true;
 }

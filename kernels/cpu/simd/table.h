@@ -6,8 +6,7 @@
 
 enum { RF_TEAM_MOST = 4, RF_HEAD_DIM_MOST = 128 };
 
-/* Floats left unused after each row of a copied tile. Rows a power of two apart would put a column in few cache sets.
- */
+/* Unused floats after each row of a copied tile. Rows a power of two apart would put a column in few cache sets. */
 enum { RF_TILE_GAP = 16 };
 
 /* Query blocks of query heads that read the same KV head. They pass over the keys together. */

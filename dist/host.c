@@ -1,4 +1,4 @@
-#include "dist/host.h"
+#include "dist/placement.h"
 
 #include <omp.h>
 #include <string.h>

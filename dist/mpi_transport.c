@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include "base/sizes.h"
-#include "dist/requests.h"
 #include "dist/transport.h"
 #include "dist/watch.h"
+#include "dist/world.h"
 
 typedef struct {
     rf_transport base;

@@ -1,4 +1,4 @@
-#include "dist/nccl_settings.h"
+#include "dist/transport.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -94,7 +94,7 @@ static rf_status settle(nccl_transport *self, ncclResult_t result) {
     return rf_wait(self->base.world, poll_call, self);
 }
 
-static rf_status poll_room(void *context, rf_wait_state *state) {
+static rf_status poll_capacity(void *context, rf_wait_state *state) {
     nccl_transport *self = context;
     ncclResult_t result = ncclSuccess;
     RF_TRY(read_state(self, &result));
@@ -137,7 +137,7 @@ static rf_status start(rf_transport *transport, const rf_gather *gather) {
     nccl_transport *self = (nccl_transport *)transport;
     rf_device *device = transport->device;
     const rf_share own = rf_share_from(&transport->neighbours, gather, 0);
-    RF_TRY(rf_wait(transport->world, poll_room, self));
+    RF_TRY(rf_wait(transport->world, poll_capacity, self));
     RF_TRY(device->ops->await(device, RF_TRANSFER, gather->vacated));
     RF_TRY(device->ops->copy(device, RF_TRANSFER, gather->panel + own.offset, gather->own, own.bytes));
     for (int step = 0; step < transport->neighbours.ring_size - 1; step++) RF_TRY(queue_step(self, gather, step));
@@ -146,7 +146,8 @@ static rf_status start(rf_transport *transport, const rf_gather *gather) {
 }
 
 static rf_status finish(rf_transport *transport, const rf_gather *gather) {
-    (void)transport, (void)gather; /* `start` has queued it all */
+    (void)transport;
+    (void)gather; /* `start` has queued it all */
     return RF_OK;
 }
 

@@ -1,5 +1,4 @@
-/* Which GPU and cores each rank takes, and the order of the ring. Pure: dist/host.h finds out what goes in here, and
- * acts on what comes out. */
+/* Which GPU and cores each rank takes, and the order of the ring. */
 #ifndef RF_DIST_PLACEMENT_H
 #define RF_DIST_PLACEMENT_H
 
@@ -55,5 +54,15 @@ bool rf_is_confined(const rf_member *members, const rf_place *places, int rank);
 
 /* The same, for whether a cgroup or a container keeps a rank from its neighbour's GPU. */
 bool rf_is_isolated(const rf_member *members, const rf_place *places, int rank);
+
+/* ---- On the real host, which finds what goes into the pure functions above, and acts on what comes out ---- */
+
+/* Places this rank and binds the calling thread, and so those that it starts later. Collective; all ranks get the same
+ * status. gpus: [gpu_count], those that this process sees, or none for a job on the CPU. threads: 0 for
+ * OMP_NUM_THREADS, or else the rank's share. places, order: [world->size], the same on every rank. */
+rf_status rf_place_world(rf_world *world, const rf_gpu *gpus, int gpu_count, int threads, rf_place *places, int *order);
+
+/* Gives the calling thread back the cores that it had before. */
+void rf_leave_place(const rf_place *place);
 
 #endif

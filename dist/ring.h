@@ -3,7 +3,7 @@
 #ifndef RF_DIST_RING_H
 #define RF_DIST_RING_H
 
-#include "dist/group.h"
+#include "dist/messages.h"
 #include "dist/timeline.h"
 #include "dist/transport.h"
 #include "scheduler/route.h"

@@ -1,7 +1,16 @@
 #include "dist/timeline.h"
 
 #include "base/sizes.h"
-#include "kernels/ranges.h"
+
+#ifdef RF_HAS_NVTX
+#include <nvtx3/nvToolsExt.h>
+
+void rf_range_push(const char *name) { nvtxRangePushA(name); }
+void rf_range_pop(void) { nvtxRangePop(); }
+#else
+void rf_range_push(const char *name) { (void)name; }
+void rf_range_pop(void) {}
+#endif
 
 const char *const rf_activity_names[] = {"idle", "projections", "selection", "attention", "MLP", "head", "wait"};
 

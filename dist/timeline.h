@@ -58,4 +58,8 @@ rf_status rf_timeline_add(rf_timeline *timeline, rf_stretch span);
 /* Takes account of the marks that the device has reached. Never blocks. */
 rf_status rf_timeline_poll(rf_timeline *timeline);
 
+/* Named stretches of a thread's time, for Nsight Systems. They nest, and do nothing in a build without CUDA. */
+void rf_range_push(const char *name);
+void rf_range_pop(void);
+
 #endif

@@ -64,4 +64,8 @@ rf_status rf_nccl_transport_open(rf_world *world, rf_device *device, rf_transpor
 /* Of the library that was loaded, as in 2.28.9; empty in a build without it. */
 rf_label rf_nccl_version(void);
 
+/* Sets this process's environment, so that all ranks give NCCL the same settings and these suit their hosts. What the
+ * user has set stays. Collective. gpu: this rank's model. *note: NULL, or what the user should be told. */
+rf_status rf_settle_nccl_variables(rf_world *world, const char *gpu, const char **note);
+
 #endif

@@ -8,16 +8,66 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
-#include "dist/requests.h"
-#include "dist/verdict.h"
+#include "dist/world.h"
 
 static const double BUSY_TICK = 1e-3, IDLE_TICK = 0.02, GRACE = 3;
 
 enum { HEARTBEAT_TAG, ALARM_TAG, ANSWER_TAG };
 
+/* ---- What heartbeats tell ---- */
+
+typedef struct {
+    int64_t waits;  /* that have ended */
+    int64_t steps;  /* that have ended on the present ring */
+    int32_t source; /* the rank before it on that ring */
+    int32_t state;  /* an rf_wait_state; RF_WAIT_OVER outside any wait */
+    int32_t last;   /* no heartbeat follows */
+} heartbeat;
+
+/* Whether a rank has got anywhere between two heartbeats, or is computing. */
+static bool is_advancing(const heartbeat *before, const heartbeat *now) {
+    const bool blocked = now->state != RF_WAIT_OVER && now->state != RF_WAIT_COMPUTING;
+    return (!blocked && !now->last) || now->waits != before->waits || now->steps != before->steps;
+}
+
+static bool is_starting(const heartbeat *beats, int ranks) {
+    for (int rank = 0; rank < ranks; rank++)
+        if (beats[rank].state == RF_WAIT_STARTING) return true;
+    return false;
+}
+
+/* For a job in which all ranks live and none has advanced: fails, naming the link at fault.
+ * The two ends of a dead link stop first, and every other rank gets at least one step further. Of the two, the
+ * receiver is the one whose source is as far behind as itself. */
+static rf_status blame_stall(const heartbeat *beats, const rf_member *members, int ranks, double seconds) {
+    if (is_starting(beats, ranks))
+        return rf_fail(
+            "all ranks live, but NCCL has not started after %g s. Name an interface that joins the hosts in "
+            "NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows where it is stuck, and --transport mpi does without it.",
+            seconds);
+    int to = -1;
+    for (int rank = 0; rank < ranks; rank++) {
+        const heartbeat *beat = &beats[rank];
+        if (beat->state != RF_WAIT_ON_RING) continue;
+        if (to < 0 || beat->steps < beats[to].steps ||
+            (beat->steps == beats[to].steps && beats[beat->source].steps < beats[beats[to].source].steps))
+            to = rank;
+    }
+    if (to < 0)
+        return rf_fail(
+            "all ranks live, but have waited for each other for %g s. NCCL_DEBUG=INFO shows whether NCCL is stuck, "
+            "and --transport mpi does without it.",
+            seconds);
+    const int from = beats[to].source;
+    return rf_fail("all ranks live, but the link between rank %d on %s and rank %d on %s has been stalled for %g s.",
+                   from, members[from].host, to, members[to].host, seconds);
+}
+
+/* ---- The thread ---- */
+
 typedef struct {
     double heard; /* on the watch's clock */
-    rf_heartbeat sent;
+    heartbeat sent;
     MPI_Request sending;
 } peer;
 
@@ -39,16 +89,16 @@ struct rf_watch {
     /* The thread's own. */
     double clock, next_beat, advanced;
     int first_peer, end_peer;
-    peer *peers;         /* by rank */
-    rf_heartbeat *beats; /* by rank: the latest */
+    peer *peers;      /* by rank */
+    heartbeat *beats; /* by rank: the latest */
 
     atomic_bool alarmed; /* after which these two stay as they are */
-    int speaker;         /* the rank that raised it */
+    int raised_by;       /* a rank */
     char cause[RF_MESSAGE_BYTES];
     atomic_int unanswered; /* the ranks that may yet stand down */
 };
 
-static bool speaks(const rf_watch *watch) { return watch->speaker == watch->world->rank; }
+static bool raised_here(const rf_watch *watch) { return watch->raised_by == watch->world->rank; }
 
 static void send_and_forget(const rf_watch *watch, int rank, int tag, const char *text) {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -70,10 +120,10 @@ static int receive(const rf_watch *watch, int tag, void *data, int bytes) {
 static void hear_alarm(rf_watch *watch) {
     pthread_mutex_lock(&watch->lock);
     char cause[RF_MESSAGE_BYTES];
-    const int speaker = watch->alarmed ? -1 : receive(watch, ALARM_TAG, cause, sizeof cause);
-    if (speaker >= 0) {
-        snprintf(watch->cause, sizeof watch->cause, "rank %d reports: %.2000s", speaker, cause);
-        watch->speaker = speaker;
+    const int raised_by = watch->alarmed ? -1 : receive(watch, ALARM_TAG, cause, sizeof cause);
+    if (raised_by >= 0) {
+        snprintf(watch->cause, sizeof watch->cause, "rank %d reports: %.2000s", raised_by, cause);
+        watch->raised_by = raised_by;
         watch->alarmed = true;
     }
     pthread_mutex_unlock(&watch->lock);
@@ -84,31 +134,37 @@ bool rf_watch_alarm(rf_watch *watch, const char *cause) {
     pthread_mutex_lock(&watch->lock);
     if (!watch->alarmed) {
         snprintf(watch->cause, sizeof watch->cause, "%s", cause);
-        watch->speaker = watch->world->rank;
+        watch->raised_by = watch->world->rank;
         for (int rank = 0; rank < watch->world->size; rank++)
-            if (rank != watch->speaker) send_and_forget(watch, rank, ALARM_TAG, watch->cause);
+            if (rank != watch->raised_by) send_and_forget(watch, rank, ALARM_TAG, watch->cause);
         watch->alarmed = true;
     }
     pthread_mutex_unlock(&watch->lock);
-    return speaks(watch);
+    return raised_here(watch);
 }
 
 void rf_watch_stand_down(rf_watch *watch) {
-    if (!speaks(watch)) send_and_forget(watch, watch->speaker, ANSWER_TAG, "");
-    while (speaks(watch) && watch->unanswered > 0) rf_nap(IDLE_TICK); /* the thread ends the job if this takes long */
+    if (!raised_here(watch)) send_and_forget(watch, watch->raised_by, ANSWER_TAG, "");
+    while (raised_here(watch) && watch->unanswered > 0)
+        rf_nap(IDLE_TICK); /* the thread ends the job if this takes long */
 }
 
-static void note_beat(rf_watch *watch, int rank, rf_heartbeat beat) {
-    if (rf_is_advancing(&watch->beats[rank], &beat)) watch->advanced = watch->clock;
+static void note_beat(rf_watch *watch, int rank, heartbeat beat) {
+    if (is_advancing(&watch->beats[rank], &beat)) watch->advanced = watch->clock;
     watch->beats[rank] = beat;
     watch->peers[rank].heard = watch->clock;
 }
 
 static void hear(rf_watch *watch) {
     hear_alarm(watch);
-    rf_heartbeat beat;
-    for (int rank = 0; (rank = receive(watch, HEARTBEAT_TAG, &beat, sizeof beat)) >= 0;) note_beat(watch, rank, beat);
-    for (char answer = 0; watch->alarmed && receive(watch, ANSWER_TAG, &answer, 1) >= 0;) watch->unanswered--;
+    heartbeat beat;
+    for (;;) {
+        const int rank = receive(watch, HEARTBEAT_TAG, &beat, sizeof beat);
+        if (rank < 0) break;
+        note_beat(watch, rank, beat);
+    }
+    char answer = 0;
+    while (watch->alarmed && receive(watch, ANSWER_TAG, &answer, 1) >= 0) watch->unanswered--;
 }
 
 static bool all_are_leaving(const rf_watch *watch) {
@@ -120,7 +176,7 @@ static bool all_are_leaving(const rf_watch *watch) {
 /* Returns whether this rank and its peers have all had each other's last heartbeat. Rank 0 sends its own only after it
  * has had all others, so no rank leaves the watch while another is still at work or can fail. */
 static bool beat(rf_watch *watch) {
-    rf_heartbeat mine = {watch->waits, watch->steps, watch->source, watch->state, watch->leaving};
+    heartbeat mine = {watch->waits, watch->steps, watch->source, watch->state, watch->leaving};
     note_beat(watch, watch->world->rank, mine);
     if (watch->world->rank == 0) mine.last = all_are_leaving(watch);
     const bool due = mine.last || watch->clock >= watch->next_beat;
@@ -141,21 +197,21 @@ static bool beat(rf_watch *watch) {
 
 static rf_status judge(rf_watch *watch) {
     const rf_world *world = watch->world;
-    /* All others would blame a silent rank 0 at once. Rank 1 speaks first. */
-    const double patience = world->stall_timeout + (world->rank > 1 ? GRACE : 0);
+    /* All others would blame a silent rank 0 at once. Rank 1 goes first. */
+    const double timeout = world->stall_timeout + (world->rank > 1 ? GRACE : 0);
     for (int rank = watch->first_peer; rank < watch->end_peer; rank++) {
-        if (watch->beats[rank].last || watch->clock - watch->peers[rank].heard <= patience) continue;
+        if (watch->beats[rank].last || watch->clock - watch->peers[rank].heard <= timeout) continue;
         watch->unanswered--;
-        return rf_fail("rank %d on %s has been silent for %g s.", rank, world->members[rank].host, patience);
+        return rf_fail("rank %d on %s has been silent for %g s.", rank, world->members[rank].host, timeout);
     }
     if (world->rank > 0) return RF_OK;
 
     /* A rank that has just died stalls the ring too, so a link is blamed only once all have been heard from since. */
-    const double deadline = rf_is_starting(watch->beats, world->size) ? RF_TIMEOUTS_TO_START * patience : patience;
+    const double deadline = is_starting(watch->beats, world->size) ? RF_TIMEOUTS_TO_START * timeout : timeout;
     if (watch->clock - watch->advanced <= deadline) return RF_OK;
     for (int rank = 1; rank < world->size; rank++)
         if (!watch->beats[rank].last && watch->peers[rank].heard - watch->advanced <= deadline) return RF_OK;
-    return rf_blame_stall(watch->beats, world->members, world->size, deadline);
+    return blame_stall(watch->beats, world->members, world->size, deadline);
 }
 
 static void poll_and_rest(rf_watch *watch) {
@@ -177,12 +233,17 @@ static void *keep_watch(void *argument) {
         poll_and_rest(watch);
     }
 
-    /* The rank that raised the alarm speaks for all, unless it is lost too. Listening keeps MPI moving meanwhile. */
-    const double until = rf_now() + (speaks(watch) ? GRACE : 3 * GRACE);
-    for (; rf_now() < until; rf_nap(IDLE_TICK)) hear(watch);
+    /* The rank that raised the alarm reports for all, unless it is lost too. Listening keeps MPI moving meanwhile. */
+    const double until = rf_now() + (raised_here(watch) ? GRACE : 3 * GRACE);
+    while (rf_now() < until) {
+        hear(watch);
+        rf_nap(IDLE_TICK);
+    }
     watch->world->on_failure(watch->cause, watch->world->user);
     return NULL;
 }
+
+/* ---- What the rank calls ---- */
 
 static void free_watch(rf_watch *watch) {
     free(watch->peers);

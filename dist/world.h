@@ -74,4 +74,13 @@ rf_status rf_agree(rf_world *world, rf_status mine);
 /* Refuses, on every rank, unless all pass the same value. NULL stands for a setting that was left out. */
 rf_status rf_agree_on(rf_world *world, const char *what, const char *value);
 
+/* ---- For the other files of dist/ ---- */
+
+enum { RF_GROUP_TAG, RF_MESSAGE_TAG }; /* on the world's communicator */
+
+rf_status rf_wait_request(rf_world *world, MPI_Request *request);
+
+/* Collective. Errors on the copy are fatal, so no MPI call on it needs its result checked. */
+rf_status rf_duplicate_comm(rf_world *world, MPI_Comm comm, MPI_Comm *copy);
+
 #endif

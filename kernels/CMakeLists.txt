@@ -1,15 +1,6 @@
 add_library(rf_device STATIC device.c)
 target_link_libraries(rf_device PUBLIC rf_base)
 
-# NVTX is all in its headers. It loads a profiler's library only when one asks for it.
-if(RINGFILL_HAS_CUDA)
-    target_sources(rf_device PRIVATE nvtx.c)
-    target_include_directories(rf_device SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-    target_link_libraries(rf_device PRIVATE ${CMAKE_DL_LIBS})
-else()
-    target_sources(rf_device PRIVATE no_nvtx.c)
-endif()
-
 add_library(rf_reference STATIC reference.c)
 target_link_libraries(rf_reference PUBLIC rf_base)
 

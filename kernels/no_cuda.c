@@ -18,7 +18,9 @@ rf_status rf_cuda_survey(int count, rf_gpu *gpus) {
 rf_cuda_versions rf_cuda_read_versions(void) { return (rf_cuda_versions){0}; }
 
 rf_status rf_cuda_open(int ordinal, rf_dtype dtype, const char *kernel, rf_device **device) {
-    (void)ordinal, (void)dtype, (void)kernel;
+    (void)ordinal;
+    (void)dtype;
+    (void)kernel;
     *device = NULL;
     return rf_refuse("%s. Put nvcc on the PATH and run launch/build.sh again.", reason);
 }

@@ -5,7 +5,7 @@
 #ifndef RF_MODEL_DECODE_H
 #define RF_MODEL_DECODE_H
 
-#include "dist/group.h"
+#include "dist/messages.h"
 #include "model/checkpoint/generation.h"
 #include "model/prefill.h"
 

@@ -5,8 +5,8 @@
 
 #include "base/sizes.h"
 #include "base/text.h"
-#include "dist/host.h"
-#include "dist/nccl_settings.h"
+#include "dist/placement.h"
+#include "dist/transport.h"
 #include "runtime/engine.h"
 
 /* The variable by which a scheduler or the user has given this process a GPU, or NULL. */

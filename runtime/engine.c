@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/sizes.h"
 #include "base/text.h"
-#include "dist/host.h"
+#include "dist/placement.h"
 #include "runtime/check/check.h"
 
 /* An engine, and the settings that only this file may write. */

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
-#include "kernels/ranges.h"
+#include "dist/timeline.h"
 #include "model/decode.h"
 #include "model/prefill.h"
 

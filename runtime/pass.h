@@ -3,7 +3,7 @@
 #ifndef RF_RUNTIME_PASS_H
 #define RF_RUNTIME_PASS_H
 
-#include "dist/group.h"
+#include "dist/messages.h"
 #include "model/batch_plan.h"
 #include "model/prefill.h"
 #include "runtime/result.h"

@@ -3,7 +3,6 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 #include "launch/study/study.h"
 #include "launch/study/table.h"
 

@@ -8,7 +8,6 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 #include "launch/plan/cluster.h"
 #include "model/checkpoint/hub.h"
 #include "model/rates.h"

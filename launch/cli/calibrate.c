@@ -3,7 +3,6 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 
 static json_t *show_tuned(const rf_output *out, const rf_calibrate_result *r) {
     rf_output_text(out, "tuned        %.0f%% of dense attention's work\n", 100 * r->attention_work);
@@ -67,7 +66,7 @@ rf_status rf_calibrate_command(int argc, char **argv) {
     rf_calibrate_result result;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
     rf_status status = rf_calibrate(engine, &job, &result);
-    if (status == RF_OK && rf_process_speaks()) status = show_result(&result, flags.json);
+    if (status == RF_OK && rf_process_is_root()) status = show_result(&result, flags.json);
     rf_close(engine);
     return status;
 }

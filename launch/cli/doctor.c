@@ -6,7 +6,6 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 #include "runtime/engine.h"
 
 /* As taskset takes them: 0-15,32-47. */
@@ -42,7 +41,7 @@ static rf_value checks_of(const rf_rank_facts *facts) {
     return rf_value_as(checks, "%s, %d of %d right", facts->kernel, right, facts->kernels.count);
 }
 
-static void show_rank(rf_output *out, const rf_examination *job, int rank) {
+static void show_rank(rf_output *out, const rf_job_facts *job, int rank) {
     const rf_rank_facts *facts = &job->facts[rank];
     const rf_place *place = &job->places[rank];
     json_t *gpu = place->gpu < 0 ? json_null()
@@ -68,7 +67,7 @@ static void show_rank(rf_output *out, const rf_examination *job, int rank) {
 }
 
 /* One line for each run of ranks that agree. */
-static void show_versions(const rf_output *out, const rf_examination *job) {
+static void show_versions(const rf_output *out, const rf_job_facts *job) {
     rf_output_text(out, "\n");
     for (int first = 0, last = 0; first < job->ranks; first = last + 1) {
         const rf_versions *versions = &job->facts[first].versions;
@@ -82,7 +81,7 @@ static void show_versions(const rf_output *out, const rf_examination *job) {
     }
 }
 
-static void show_links(rf_output *out, const rf_examination *job) {
+static void show_links(rf_output *out, const rf_job_facts *job) {
     rf_output_fields(out, "{ss sb s[]}", "transport", job->transport, "mpi_over_tcp", job->mpi_over_tcp, "links");
     if (job->link_count == 0) return;
     rf_output_text(out, "\n");
@@ -120,7 +119,7 @@ static void show_findings(rf_output *out, const rf_findings *findings) {
     if (!has_fault(findings)) rf_output_text(out, "No fault found.\n");
 }
 
-static rf_status examine(rf_engine *engine, rf_output *out, rf_examination *job, rf_findings *findings) {
+static rf_status examine(rf_engine *engine, rf_output *out, rf_job_facts *job, rf_findings *findings) {
     RF_TRY(rf_examine_ranks(engine, job));
     rf_output_fields(out, "{ss si s[]}", "device", job->places[0].gpu < 0 ? "cpu" : "cuda", "ranks", job->ranks,
                      "per_rank");
@@ -147,13 +146,13 @@ rf_status rf_doctor_command(int argc, char **argv) {
     RF_TRY(rf_process_agree(usage.command, rf_parse_flags(&usage, argc, argv)));
 
     rf_engine *engine = NULL;
-    rf_examination job;
+    rf_job_facts job;
     rf_findings findings = {0};
     RF_TRY(rf_engine_open_bare(MPI_COMM_WORLD, &flags.options, &engine));
     rf_output out = rf_output_open(flags.json);
     rf_status status = rf_output_close(&out, examine(engine, &out, &job, &findings));
     if (status == RF_OK && has_fault(&findings)) status = rf_fail("%s", findings.at[0].text);
-    rf_examination_free(&job);
+    rf_job_facts_free(&job);
     rf_close(engine);
     return status;
 }

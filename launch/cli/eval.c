@@ -6,7 +6,6 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 
 typedef struct {
     rf_job_flags job;

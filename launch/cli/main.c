@@ -3,7 +3,6 @@
 
 #include "base/sizes.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/process.h"
 #include "ringfill.h"
 
 typedef struct {
@@ -75,7 +74,7 @@ int main(int argc, char **argv) {
 
     const bool collective = chosen && chosen->collective;
     rf_status status = rf_process_start(collective, argv);
-    if (status == RF_OK && (collective || rf_process_speaks()))
+    if (status == RF_OK && (collective || rf_process_is_root()))
         status = chosen ? chosen->run(argc - 1 - words, argv + 1 + words) : without_command(argc - 1, argv + 1);
     return rf_process_end(status);
 }

@@ -6,7 +6,7 @@
 
 #include "base/sizes.h"
 #include "base/text.h"
-#include "launch/cli/process.h"
+#include "launch/cli/commands.h"
 
 static void print_usage(const rf_usage *usage) {
     printf("usage: ringfill %s [flags]\n\n%s\n", usage->command, usage->summary);
@@ -36,7 +36,7 @@ rf_status rf_parse_flags(const rf_usage *usage, int argc, char **argv) {
     for (int i = 0; i < argc; i++) {
         const char *word = argv[i];
         if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
-            if (rf_process_speaks()) print_usage(usage);
+            if (rf_process_is_root()) print_usage(usage);
             exit(rf_process_end(RF_OK));
         }
         const size_t length = strcspn(word, "=");
@@ -63,7 +63,8 @@ rf_status rf_parse_flags(const rf_usage *usage, int argc, char **argv) {
 }
 
 rf_status rf_set_switch(const char *flag, const char *text, void *target) {
-    (void)flag, (void)text;
+    (void)flag;
+    (void)text;
     *(bool *)target = true;
     return RF_OK;
 }
@@ -88,14 +89,14 @@ rf_status rf_set_number(const char *flag, const char *text, void *target) {
     return rf_parse_positive(flag, text, target);
 }
 
-static rf_status check_room(const char *flag, int count) {
+static rf_status check_capacity(const char *flag, int count) {
     return count < RF_LIST_ITEMS ? RF_OK : rf_refuse("%s takes at most %d values.", flag, RF_LIST_ITEMS);
 }
 
 rf_status rf_add_counts(const char *flag, const char *text, void *target) {
     rf_counts *list = target;
     for (rf_item item; rf_next_item(&text, &item); list->count++) {
-        RF_TRY(check_room(flag, list->count));
+        RF_TRY(check_capacity(flag, list->count));
         RF_TRY(rf_parse_count(flag, item.text, 1, INT_MAX, &list->at[list->count]));
     }
     return RF_OK;
@@ -104,7 +105,7 @@ rf_status rf_add_counts(const char *flag, const char *text, void *target) {
 rf_status rf_add_numbers(const char *flag, const char *text, void *target) {
     rf_numbers *list = target;
     for (rf_item item; rf_next_item(&text, &item); list->count++) {
-        RF_TRY(check_room(flag, list->count));
+        RF_TRY(check_capacity(flag, list->count));
         RF_TRY(rf_parse_positive(flag, item.text, &list->at[list->count]));
     }
     return RF_OK;
@@ -112,7 +113,7 @@ rf_status rf_add_numbers(const char *flag, const char *text, void *target) {
 
 rf_status rf_add_text(const char *flag, const char *text, void *target) {
     rf_texts *list = target;
-    RF_TRY(check_room(flag, list->count));
+    RF_TRY(check_capacity(flag, list->count));
     list->at[list->count++] = text;
     return RF_OK;
 }

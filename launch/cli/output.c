@@ -3,11 +3,11 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "launch/cli/commands.h"
 #include "launch/cli/console.h"
-#include "launch/cli/process.h"
 
 rf_output rf_output_open(bool as_json) {
-    rf_output out = {.as_json = rf_process_speaks() && as_json, .as_text = rf_process_speaks() && !as_json};
+    rf_output out = {.as_json = rf_process_is_root() && as_json, .as_text = rf_process_is_root() && !as_json};
     if (out.as_json) out.object = json_pack("{si}", "schema", 1);
     return out;
 }

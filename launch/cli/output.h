@@ -1,5 +1,5 @@
 /* A command's result, stated once. It goes into one JSON object, which is printed at the end, or to the terminal as
- * it comes. Only the rank that speaks prints either. */
+ * it comes. Only rank 0 prints either. */
 #ifndef RF_LAUNCH_CLI_OUTPUT_H
 #define RF_LAUNCH_CLI_OUTPUT_H
 

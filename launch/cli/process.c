@@ -1,4 +1,4 @@
-#include "launch/cli/process.h"
+#include "launch/cli/commands.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -20,7 +20,7 @@ static int rank;
 static rf_world world; /* from the start until the ranks have agreed */
 
 /* For the ranks to start and to leave. No heartbeat tells slow from dead then, so it is several stall timeouts. */
-static double patience;
+static double timeout;
 
 static void stop_on_signal(int number) {
     rf_draft_abandon();
@@ -54,19 +54,22 @@ static double peek_stall_timeout(char **argv) {
 
 /* MPI_Init and MPI_Finalize wait for every rank and cannot be polled, so a thread keeps their deadline. */
 typedef struct {
-    const char *deed;
+    const char *goal;
     atomic_bool met;
 } deadline;
 
 static void *keep_deadline(void *argument) {
     const deadline *self = argument;
-    const double tick = 0.1;                                   /* counted, so that a suspension of the job is not */
-    const double seconds = patience + (double)rf_min(rank, 2); /* rank 0 speaks first, then rank 1 */
-    for (int64_t ticks = 0; !self->met; ticks++, rf_nap(tick)) {
-        if ((double)ticks * tick < seconds) continue;
+    const double tick = 0.1;                                  /* counted, so that a suspension of the job is not */
+    const double seconds = timeout + (double)rf_min(rank, 2); /* rank 0 reports first, then rank 1 */
+    for (int64_t ticks = 0; !self->met; ticks++) {
+        if ((double)ticks * tick < seconds) {
+            rf_nap(tick);
+            continue;
+        }
         char host[72] = "";
         gethostname(host, sizeof host - 1);
-        rf_set_error("rank %d on %s ends the job: not all ranks have %s after %g s.", rank, host, self->deed, patience);
+        rf_set_error("rank %d on %s ends the job: not all ranks have %s after %g s.", rank, host, self->goal, timeout);
         rf_console_say(rf_last_error(), NULL);
         _exit(RF_FAILED);
     }
@@ -85,7 +88,7 @@ static void abort_job(const char *cause, void *user) {
 }
 
 static void start_mpi(bool launched) {
-    static deadline start = {.deed = "started"};
+    static deadline start = {.goal = "started"};
     if (launched) {
         set_deadline(&start);
     } else {
@@ -100,11 +103,11 @@ static void start_mpi(bool launched) {
     start.met = started = true;
 
     /* Opened now, so that the others wait by heartbeat while rank 0 runs a command of its own, however long. */
-    if (rf_world_open(MPI_COMM_WORLD, patience, abort_job, NULL, &world) != RF_OK) abort_job(rf_last_error(), NULL);
+    if (rf_world_open(MPI_COMM_WORLD, timeout, abort_job, NULL, &world) != RF_OK) abort_job(rf_last_error(), NULL);
 }
 
 static void stop_mpi(void) {
-    static deadline end = {.deed = "left"};
+    static deadline end = {.goal = "left"};
     set_deadline(&end);
     MPI_Finalize();
     end.met = true;
@@ -113,7 +116,7 @@ static void stop_mpi(void) {
 rf_status rf_process_start(bool collective, char **argv) {
     catch_signals();
     rf_console_open();
-    patience = RF_TIMEOUTS_TO_START * peek_stall_timeout(argv);
+    timeout = RF_TIMEOUTS_TO_START * peek_stall_timeout(argv);
     const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
     const char *launched = NULL;
     for (size_t i = 0; i < RF_COUNT(variables) && !launched; i++) launched = getenv(variables[i]);
@@ -137,7 +140,7 @@ rf_status rf_process_start(bool collective, char **argv) {
     return RF_OK;
 }
 
-bool rf_process_speaks(void) { return rank == 0; }
+bool rf_process_is_root(void) { return rank == 0; }
 
 static rf_status compare(const char *command, rf_status mine) {
     /* First, since it may be why one rank does not know a flag. */
@@ -161,7 +164,7 @@ int rf_process_end(rf_status status) {
         status = rf_fail("cannot write the result to standard output: %s.", strerror(error));
     /* A rank that never reached a collective command still owes the others its word. */
     status = rf_process_agree(NULL, status);
-    if (status != RF_OK && rf_process_speaks()) rf_console_say(rf_last_error(), NULL);
+    if (status != RF_OK && rf_process_is_root()) rf_console_say(rf_last_error(), NULL);
     if (started) stop_mpi();
     if (status == RF_OK && error == EPIPE) stop_on_signal(SIGPIPE); /* in silence, as pipelines expect */
     return (int)status;

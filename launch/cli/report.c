@@ -100,7 +100,10 @@ static rf_status read_flags(report *r, int argc, char **argv) {
 
 static rf_status read_file(report *r, const char *path) {
     RF_TRY(rf_guard_input(&r->guard, "FILE", path));
-    if (rf_looks_like_a_map(path)) return rf_map_read(path, &r->maps.at[r->maps.count++]);
+    if (rf_looks_like_a_map(path)) {
+        rf_map *map = &r->maps.at[r->maps.count++];
+        return rf_map_read(path, map);
+    }
     const int before = r->tables[STUDY].count + r->tables[EVALUATION].count;
     RF_TRY(rf_table_read(path, r->encoding, r->tables, TABLES));
     if (r->tables[STUDY].count + r->tables[EVALUATION].count > before) return RF_OK;
@@ -122,23 +125,23 @@ static void print_tables(const report *r) {
     fflush(stdout);
 }
 
-static void tell_of_rows(const char *before, int rows, const char *after) {
+static void note_rows(const char *before, int rows, const char *after) {
     rf_caption note = {""};
     rf_caption_add(&note, "%s %s row%s %s.", before, rf_grouped(rows).text, rows == 1 ? "" : "s", after);
     if (rows > 0) rf_console_say(note.text, NULL);
 }
 
-static void tell_of_baselines(const rf_scaling_chart *study) {
-    tell_of_rows("the efficiency of", study->alone, "says nothing: the same case ran on no other number of ranks");
+static void note_baselines(const rf_scaling_chart *study) {
+    note_rows("the efficiency of", study->alone, "says nothing: the same case ran on no other number of ranks");
     rf_caption note = {""};
     rf_caption_add(&note, "some rows have their baseline in another job, which differs in: %s.", study->crossings.text);
     if (study->crossings.text[0]) rf_console_say(note.text, NULL);
 }
 
-static void tell_left_out(const report *r) {
+static void note_left_out(const report *r) {
     const int repeats = r->study.chart.repeats + r->quality.chart.repeats + r->needles.chart.repeats;
-    tell_of_rows("the plots leave out", r->study.failed, "whose check failed");
-    tell_of_rows("the plots leave out", repeats, "whose case stands again further down");
+    note_rows("the plots leave out", r->study.failed, "whose check failed");
+    note_rows("the plots leave out", repeats, "whose case stands again further down");
 }
 
 /* ---- Figures ---- */
@@ -147,7 +150,7 @@ static bool is_crowded(const rf_figure *figure) {
     return figure->panels > MOST_PANELS || (figure->series && figure->series->series_count > MOST_SERIES);
 }
 
-static void tell_crowded(const rf_figure *figure) {
+static void note_crowded(const rf_figure *figure) {
     rf_caption note = {""};
     rf_caption_add(&note, "the %s figure would have more than %d %s. Give fewer rows, or ask for it with --format.",
                    figure->name, figure->panels > MOST_PANELS ? MOST_PANELS : MOST_SERIES,
@@ -170,7 +173,7 @@ static rf_status list_pictures(report *r) {
     int panels = 0;
     for (const rf_figure *figure = figures; figure < figures + FIGURES; figure++) {
         const bool passed_over = is_crowded(figure) && !r->format_list.given;
-        if (passed_over) tell_crowded(figure);
+        if (passed_over) note_crowded(figure);
         for (int format = 0; format < RF_NO_FORMAT && figure->panels > 0 && !passed_over; format++)
             if (r->formats[format]) RF_TRY(add_picture(r, figure, (rf_format)format));
         panels += figure->panels;
@@ -219,13 +222,13 @@ static rf_status run_report(report *r, int argc, char **argv) {
     for (int i = 0; i < r->file_count; i++) RF_TRY(read_file(r, r->files[i]));
     RF_TRY(rf_scaling_open(&r->tables[STUDY], &r->study));
     print_tables(r);
-    tell_of_baselines(&r->study);
+    note_baselines(&r->study);
     if (!memchr(r->formats, true, sizeof r->formats)) return RF_OK;
 
     RF_TRY(rf_quality_open(&r->tables[EVALUATION], &r->quality));
     RF_TRY(rf_needles_open(&r->tables[EVALUATION], &r->needles));
     RF_TRY(list_pictures(r));
-    if (r->picture_count > 0) tell_left_out(r);
+    if (r->picture_count > 0) note_left_out(r);
     return draw_all(r);
 }
 

@@ -6,7 +6,6 @@
 #include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
-#include "launch/cli/process.h"
 
 /* A window alone goes by position. Any other method that drops tiles judges a block's queries together. */
 static bool looks_ahead(const rf_result *r) {
@@ -218,7 +217,7 @@ rf_status rf_run_command(int argc, char **argv) {
     rf_result *result = NULL;
     RF_TRY(rf_open(MPI_COMM_WORLD, &flags.options, &engine));
     status = rf_run(engine, &job, &result);
-    if (status == RF_OK && rf_process_speaks()) status = show_result(result, job.input.batch_file != NULL, flags.json);
+    if (status == RF_OK && rf_process_is_root()) status = show_result(result, job.input.batch_file != NULL, flags.json);
     rf_result_free(result);
     rf_close(engine);
     return status;

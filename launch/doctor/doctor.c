@@ -1,9 +1,64 @@
 #include "launch/doctor/doctor.h"
 
+#include <dnnl.h>
+#include <hwloc.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/sizes.h"
+#include "dist/transport.h"
+#include "kernels/survey.h"
+#include "ringfill.h"
 #include "runtime/engine.h"
+
+/* ---- Versions ---- */
+
+enum { RINGFILL, MPI, HWLOC, ONEDNN, CUDA, DRIVER, CUBLAS, NCCL, CAPACITY = sizeof((rf_versions *)NULL)->of[0] };
+
+const char *const rf_library_names[] = {"ringfill", "mpi", "hwloc", "onednn", "cuda", "driver", "cublas", "nccl"};
+
+static void read_mpi(char *text) {
+    char all[MPI_MAX_LIBRARY_VERSION_STRING];
+    int length = 0;
+    MPI_Get_library_version(all, &length);
+    snprintf(text, CAPACITY, "%.*s", (int)strcspn(all, ",\n"), all);
+    for (char *tab = strchr(text, '\t'); tab; tab = strchr(tab, '\t')) *tab = ' ';
+}
+
+/* hwloc tells its release only as a note on a topology. */
+static void read_hwloc(char *text) {
+    hwloc_topology_t topology = NULL;
+    if (hwloc_topology_init(&topology) != 0) return;
+    if (hwloc_topology_set_synthetic(topology, "pu:1") == 0 && hwloc_topology_load(topology) == 0) {
+        const char *release = hwloc_obj_get_info_by_name(hwloc_get_root_obj(topology), "hwlocVersion");
+        snprintf(text, CAPACITY, "%s", release ? release : "");
+    }
+    hwloc_topology_destroy(topology);
+}
+
+static void spell_cuda(char *text, int version) {
+    if (version > 0) snprintf(text, CAPACITY, "%d.%d", version / 1000, version % 1000 / 10);
+}
+
+static void spell(char *text, int major, int minor, int patch) {
+    if (major > 0) snprintf(text, CAPACITY, "%d.%d.%d", major, minor, patch);
+}
+
+rf_versions rf_read_versions(void) {
+    rf_versions versions = {0};
+    const rf_cuda_versions cuda = rf_cuda_read_versions();
+    snprintf(versions.of[RINGFILL], CAPACITY, "%s", rf_version());
+    read_mpi(versions.of[MPI]);
+    read_hwloc(versions.of[HWLOC]);
+    spell(versions.of[ONEDNN], dnnl_version()->major, dnnl_version()->minor, dnnl_version()->patch);
+    spell_cuda(versions.of[CUDA], cuda.runtime);
+    spell_cuda(versions.of[DRIVER], cuda.driver);
+    spell(versions.of[CUBLAS], cuda.cublas[0], cuda.cublas[1], cuda.cublas[2]);
+    snprintf(versions.of[NCCL], CAPACITY, "%s", rf_nccl_version().text);
+    return versions;
+}
+
+/* ---- Ranks and links ---- */
 
 enum { EARLIER_BLOCKS = 3, QUERY_ROWS = 100 };
 
@@ -22,39 +77,35 @@ static rf_status examine_rank(rf_device *device, rf_rank_facts *facts) {
     return rf_check_operations(device, QUERY_ROWS, &facts->kernels);
 }
 
-static rf_status make_room(rf_examination *examination) {
-    RF_TRY(RF_NEW(examination->facts, examination->ranks));
-    return RF_NEW(examination->links, examination->ranks);
-}
-
-static rf_status examine(rf_engine *engine, rf_examination *examination) {
+static rf_status examine(rf_engine *engine, rf_job_facts *job) {
     rf_world *world = &engine->world;
     rf_rank_facts mine;
-    RF_TRY(rf_agree(world, make_room(examination)));
+    RF_TRY(rf_agree(world, RF_NEW(job->facts, world->size)));
+    RF_TRY(rf_agree(world, RF_NEW(job->links, world->size)));
     RF_TRY(rf_agree(world, examine_rank(engine->device, &mine)));
-    return rf_all_gather(world, &mine, examination->facts, sizeof mine);
+    return rf_all_gather(world, &mine, job->facts, sizeof mine);
 }
 
-rf_status rf_examine_ranks(rf_engine *engine, rf_examination *examination) {
+rf_status rf_examine_ranks(rf_engine *engine, rf_job_facts *job) {
     const int ranks = engine->world.size;
-    *examination = (rf_examination){.ranks = ranks,
-                                    .transport = engine->transport->ops->name,
-                                    .members = engine->world.members,
-                                    .places = engine->places,
-                                    .link_count = ranks > 1 ? ranks : 0};
-    return rf_engine_conclude(engine, examine(engine, examination));
+    *job = (rf_job_facts){.ranks = ranks,
+                          .transport = engine->transport->ops->name,
+                          .members = engine->world.members,
+                          .places = engine->places,
+                          .link_count = ranks > 1 ? ranks : 0};
+    return rf_engine_conclude(engine, examine(engine, job));
 }
 
-rf_status rf_examine_links(rf_engine *engine, rf_examination *examination) {
-    if (examination->link_count == 0) return RF_OK;
+rf_status rf_examine_links(rf_engine *engine, rf_job_facts *job) {
+    if (job->link_count == 0) return RF_OK;
     const rf_link_test test = engine->device->on_host ? CPU_LINK_TEST : GPU_LINK_TEST;
-    rf_status status = rf_check_links(engine->transport, engine->ring->order, test, examination->links);
-    if (status == RF_OK) status = rf_mpi_uses_tcp(&engine->world, &examination->mpi_over_tcp);
+    rf_status status = rf_check_links(engine->transport, engine->ring->order, test, job->links);
+    if (status == RF_OK) status = rf_mpi_uses_tcp(&engine->world, &job->mpi_over_tcp);
     return rf_engine_conclude(engine, status);
 }
 
-void rf_examination_free(rf_examination *examination) {
-    free(examination->facts);
-    free(examination->links);
-    *examination = (rf_examination){0};
+void rf_job_facts_free(rf_job_facts *job) {
+    free(job->facts);
+    free(job->links);
+    *job = (rf_job_facts){0};
 }

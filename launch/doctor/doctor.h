@@ -4,9 +4,24 @@
 
 #include "dist/network.h"
 #include "dist/placement.h"
-#include "launch/doctor/versions.h"
 #include "ringfill.h"
 #include "runtime/check/check.h"
+
+/* ---- The versions of the libraries that this process has loaded ---- */
+
+enum { RF_LIBRARIES = 8 };
+
+/* "ringfill", "mpi", "hwloc", "onednn", "cuda", "driver", "cublas" and "nccl". */
+extern const char *const rf_library_names[RF_LIBRARIES];
+
+/* In that order; empty for one that is absent. The driver's is the newest CUDA that it supports. */
+typedef struct {
+    char of[RF_LIBRARIES][48];
+} rf_versions;
+
+rf_versions rf_read_versions(void);
+
+/* ---- Ranks, links and findings ---- */
 
 typedef struct {
     char device[128], uuid[48], kernel[16];
@@ -25,17 +40,17 @@ typedef struct {
     int link_count;           /* 0 for one rank */
     rf_link *links;           /* by ring rank */
     bool mpi_over_tcp;
-} rf_examination;
+} rf_job_facts;
 
 /* Both are collective, and the ranks come first. The result points into the engine. Free it after a failure too. */
-rf_status rf_examine_ranks(rf_engine *engine, rf_examination *examination);
-rf_status rf_examine_links(rf_engine *engine, rf_examination *examination);
-void rf_examination_free(rf_examination *examination);
+rf_status rf_examine_ranks(rf_engine *engine, rf_job_facts *job);
+rf_status rf_examine_links(rf_engine *engine, rf_job_facts *job);
+void rf_job_facts_free(rf_job_facts *job);
 
 static inline double rf_link_speed(const rf_link *link) { return (double)link->bytes / link->seconds; }
 
 /* What a link most likely runs over: "network", "NVLink", "PCIe" or "host memory". */
-const char *rf_link_kind(const rf_examination *job, const rf_link *link);
+const char *rf_link_kind(const rf_job_facts *job, const rf_link *link);
 
 /* A fault makes results wrong; any other finding makes them slow. */
 typedef struct {
@@ -51,6 +66,6 @@ typedef struct {
 } rf_findings;
 
 /* Pure. Faults come first. */
-void rf_diagnose(const rf_examination *examination, rf_findings *findings);
+void rf_diagnose(const rf_job_facts *job, rf_findings *findings);
 
 #endif

@@ -16,33 +16,33 @@ static const double LEAST_SHARED_BYTES = 512 << 20, LEAST_LOCKED_BYTES = 1 << 30
 
 #define found(...) (rf_set_error(__VA_ARGS__), true)
 
-typedef bool symptom(const rf_examination *job, int index);
+typedef bool symptom(const rf_job_facts *job, int index);
 
-static const char *host_of(const rf_examination *job, int rank) { return job->members[rank].host; }
-static bool on_gpus(const rf_examination *job) { return job->places[0].gpu >= 0; }
-static bool on_nccl(const rf_examination *job) { return strcmp(job->transport, "nccl") == 0; }
+static const char *host_of(const rf_job_facts *job, int rank) { return job->members[rank].host; }
+static bool on_gpus(const rf_job_facts *job) { return job->places[0].gpu >= 0; }
+static bool on_nccl(const rf_job_facts *job) { return strcmp(job->transport, "nccl") == 0; }
 
-const char *rf_link_kind(const rf_examination *job, const rf_link *link) {
+const char *rf_link_kind(const rf_job_facts *job, const rf_link *link) {
     if (job->members[link->from].node != job->members[link->to].node) return "network";
     if (!on_nccl(job)) return "host memory";
     return job->places[link->from].nvlink ? "NVLink" : "PCIe";
 }
 
-static bool wrong_kernel(const rf_examination *job, int rank) {
+static bool wrong_kernel(const rf_job_facts *job, int rank) {
     if (rf_judge_kernels(&job->facts[rank].kernels, !on_gpus(job)) == RF_OK) return false;
     return found("rank %d on %s: %s", rank, host_of(job, rank), rf_last_error());
 }
 
-static bool corrupted_data(const rf_examination *job, int ring_rank) {
+static bool corrupted_data(const rf_job_facts *job, int ring_rank) {
     return ring_rank < job->link_count && rf_judge_link(&job->links[ring_rank], job->members, job->transport) != RF_OK;
 }
 
-static bool slower_kernel(const rf_examination *job, int rank) {
+static bool slower_kernel(const rf_job_facts *job, int rank) {
     if (!job->facts[rank].warning[0]) return false;
     return found("rank %d on %s: %s", rank, host_of(job, rank), job->facts[rank].warning);
 }
 
-static bool shared_gpu(const rf_examination *job, int rank) {
+static bool shared_gpu(const rf_job_facts *job, int rank) {
     if (!job->places[rank].shares_gpu) return false;
     return found(
         "rank %d on %s shares the GPU at %s with another rank, which halves their speed and rules out NCCL. Start one "
@@ -50,18 +50,16 @@ static bool shared_gpu(const rf_examination *job, int rank) {
         rank, host_of(job, rank), job->places[rank].pci);
 }
 
-static bool idle_gpus(const rf_examination *job, int rank) {
+static bool idle_gpus(const rf_job_facts *job, int rank) {
     const int idle = job->places[rank].idle_gpus;
     if (idle == 0) return false;
     return found("rank %d on %s sees %d GPU%s that no rank uses. Start one rank for each GPU.", rank,
                  host_of(job, rank), idle, idle > 1 ? "s" : "");
 }
 
-static bool confined_rank(const rf_examination *job, int rank) {
-    return rf_is_confined(job->members, job->places, rank);
-}
+static bool confined_rank(const rf_job_facts *job, int rank) { return rf_is_confined(job->members, job->places, rank); }
 
-static bool too_few_cores(const rf_examination *job, int rank) {
+static bool too_few_cores(const rf_job_facts *job, int rank) {
     const rf_place *place = &job->places[rank];
     const int needed = on_gpus(job) ? (job->ranks > 1 ? RF_CORES_FOR_A_GPU : 1) : place->threads;
     if (place->idle_cores > 0 || place->share > 0.99 * needed) return false;
@@ -71,7 +69,7 @@ static bool too_few_cores(const rf_examination *job, int rank) {
                                              : "Start fewer ranks on this host, or raise --cpus-per-task.");
 }
 
-static bool far_gpu(const rf_examination *job, int rank) {
+static bool far_gpu(const rf_job_facts *job, int rank) {
     if (!job->places[rank].far) return false;
     return found(
         "rank %d on %s runs on cores far from its GPU at %s. Give it near ones to choose from: pass --bind-to none to "
@@ -79,7 +77,7 @@ static bool far_gpu(const rf_examination *job, int rank) {
         rank, host_of(job, rank), job->places[rank].pci);
 }
 
-static bool hidden_peer(const rf_examination *job, int rank) {
+static bool hidden_peer(const rf_job_facts *job, int rank) {
     if (rf_is_isolated(job->members, job->places, rank)) return true;
     if (!on_nccl(job) || !job->places[rank].blind) return false;
     return found(
@@ -88,15 +86,15 @@ static bool hidden_peer(const rf_examination *job, int rank) {
         rank, host_of(job, rank));
 }
 
-static int ranks_beside(const rf_examination *job, int rank) {
+static int ranks_beside(const rf_job_facts *job, int rank) {
     int count = 0;
     for (int other = 0; other < job->ranks; other++) count += job->members[other].node == job->members[rank].node;
     return count - 1;
 }
 
-static bool spans_hosts(const rf_examination *job) { return ranks_beside(job, 0) + 1 < job->ranks; }
+static bool spans_hosts(const rf_job_facts *job) { return ranks_beside(job, 0) + 1 < job->ranks; }
 
-static bool little_shared_memory(const rf_examination *job, int rank) {
+static bool little_shared_memory(const rf_job_facts *job, int rank) {
     const double bytes = job->facts[rank].network.shared_bytes;
     if (!on_nccl(job) || job->members[rank].node != rank || ranks_beside(job, rank) == 0) return false;
     if (bytes >= LEAST_SHARED_BYTES) return false;
@@ -106,7 +104,7 @@ static bool little_shared_memory(const rf_examination *job, int rank) {
         host_of(job, rank), rf_byte_size((uint64_t)bytes).text);
 }
 
-static bool little_locked_memory(const rf_examination *job, int rank) {
+static bool little_locked_memory(const rf_job_facts *job, int rank) {
     const rf_host_network *host = &job->facts[rank].network;
     if (!spans_hosts(job) || host->rdma_ports == 0 || host->locked_bytes >= LEAST_LOCKED_BYTES) return false;
     return found(
@@ -115,13 +113,13 @@ static bool little_locked_memory(const rf_examination *job, int rank) {
         rank, host_of(job, rank), rf_byte_size((uint64_t)host->locked_bytes).text);
 }
 
-static bool all_have_rdma(const rf_examination *job) {
+static bool all_have_rdma(const rf_job_facts *job) {
     for (int rank = 0; rank < job->ranks; rank++)
         if (job->facts[rank].network.rdma_ports == 0) return false;
     return spans_hosts(job);
 }
 
-static bool mpi_on_tcp(const rf_examination *job, int rank) {
+static bool mpi_on_tcp(const rf_job_facts *job, int rank) {
     if (rank > 0 || !job->mpi_over_tcp || !all_have_rdma(job)) return false;
     return found(
         "MPI uses TCP, though every host has InfiniBand or RoCE. ringfill needs MPI_THREAD_MULTIPLE, for which "
@@ -129,7 +127,7 @@ static bool mpi_on_tcp(const rf_examination *job, int rank) {
         "taken.");
 }
 
-static bool nccl_on_tcp(const rf_examination *job, int ring_rank) {
+static bool nccl_on_tcp(const rf_job_facts *job, int ring_rank) {
     if (ring_rank >= job->link_count || !job->links[ring_rank].tcp || !on_nccl(job) || !all_have_rdma(job))
         return false;
     return found(
@@ -138,7 +136,7 @@ static bool nccl_on_tcp(const rf_examination *job, int ring_rank) {
         host_of(job, job->links[ring_rank].from), host_of(job, job->links[ring_rank].to));
 }
 
-static bool mixed_networks(const rf_examination *job, int rank) {
+static bool mixed_networks(const rf_job_facts *job, int rank) {
     const bool first_has = job->facts[0].network.rdma_ports > 0;
     if (first_has == (job->facts[rank].network.rdma_ports > 0)) return false;
     return found(
@@ -147,7 +145,7 @@ static bool mixed_networks(const rf_examination *job, int rank) {
         host_of(job, first_has ? 0 : rank), host_of(job, first_has ? rank : 0));
 }
 
-static bool mixed_versions(const rf_examination *job, int rank) {
+static bool mixed_versions(const rf_job_facts *job, int rank) {
     for (int library = 0; library < RF_LIBRARIES; library++) {
         const char *first = job->facts[0].versions.of[library], *own = job->facts[rank].versions.of[library];
         if (strcmp(first, own) == 0) continue;
@@ -157,7 +155,7 @@ static bool mixed_versions(const rf_examination *job, int rank) {
     return false;
 }
 
-static bool mixed_gpus(const rf_examination *job, int rank) {
+static bool mixed_gpus(const rf_job_facts *job, int rank) {
     if (strcmp(job->facts[0].device, job->facts[rank].device) == 0) return false;
     return found(
         "the GPU of rank 0 is %s, but that of rank %d is %s. Keep --speeds auto and the dealt layout, which balance "
@@ -166,7 +164,7 @@ static bool mixed_gpus(const rf_examination *job, int rank) {
 }
 
 /* If at least half of the links of its kind are twice as fast as this one, the slowest of those. Otherwise 0. */
-static double speed_of_betters(const rf_examination *job, const rf_link *link) {
+static double speed_of_betters(const rf_job_facts *job, const rf_link *link) {
     if (strcmp(rf_link_kind(job, link), "host memory") == 0) return 0; /* as fast as the cores happen to copy */
     double slowest = INFINITY;
     int votes = 0;
@@ -179,7 +177,7 @@ static double speed_of_betters(const rf_examination *job, const rf_link *link) {
     return votes >= 0 ? slowest : 0;
 }
 
-static bool slow_link(const rf_examination *job, int ring_rank) {
+static bool slow_link(const rf_job_facts *job, int ring_rank) {
     if (ring_rank >= job->link_count) return false;
     const rf_link *link = &job->links[ring_rank];
     const char *kind = rf_link_kind(job, link);
@@ -221,16 +219,18 @@ static const struct {
     {"slow link", false, slow_link},
 };
 
-_Static_assert(RF_COUNT(symptoms) <= RF_COUNT(((rf_findings *)NULL)->at), "each symptom needs room for a finding");
+_Static_assert(RF_COUNT(symptoms) <= RF_COUNT(((rf_findings *)NULL)->at), "each symptom needs its own finding");
 
-void rf_diagnose(const rf_examination *examination, rf_findings *findings) {
+void rf_diagnose(const rf_job_facts *job, rf_findings *findings) {
     findings->count = 0;
     for (size_t i = 0; i < RF_COUNT(symptoms); i++) {
         rf_finding *finding = &findings->at[findings->count];
         *finding = (rf_finding){.topic = symptoms[i].topic, .fault = symptoms[i].fault};
-        for (int index = 0; index < examination->ranks; index++)
-            if (symptoms[i].applies(examination, index) && finding->count++ == 0)
-                snprintf(finding->text, sizeof finding->text, "%s", rf_last_error());
+        for (int index = 0; index < job->ranks; index++) {
+            if (!symptoms[i].applies(job, index)) continue;
+            if (finding->count == 0) snprintf(finding->text, sizeof finding->text, "%s", rf_last_error());
+            finding->count++;
+        }
         findings->count += finding->count > 0;
     }
 }

@@ -1,4 +1,4 @@
-#include "launch/report/caption.h"
+#include "launch/report/chart.h"
 
 #include <math.h>
 #include <stdarg.h>

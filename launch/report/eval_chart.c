@@ -1,4 +1,4 @@
-#include "launch/report/eval_chart.h"
+#include "launch/report/figures.h"
 
 #include <math.h>
 #include <xxhash.h>

@@ -1,11 +1,78 @@
-/* What `report` draws. A figure points into its subject, and has no panels where there is nothing to plot. */
+/* What `report` draws. */
 #ifndef RF_LAUNCH_REPORT_FIGURES_H
 #define RF_LAUNCH_REPORT_FIGURES_H
 
 #include "calib/eval/map.h"
-#include "launch/report/eval_chart.h"
+#include "calib/eval/table.h"
+#include "launch/report/chart.h"
 #include "launch/report/page.h"
-#include "launch/report/scaling.h"
+#include "launch/study/row.h"
+
+/* ---- A scaling study ----
+ * It is put together from the rows of any number of jobs. docs/studies.md gives the rules. */
+
+typedef struct {
+    rf_chart chart; /* of the cases that ran; x is their ranks */
+
+    /* By a point's index. */
+    const char **baselines;        /* the subset that its speed-up is over */
+    const rf_chart_point **starts; /* the point of one rank that starts its curve, whatever the layout; or NULL */
+
+    int failed;           /* rows whose check failed, which are not plotted */
+    int alone;            /* rows that have no other number of ranks to be compared with, where others do */
+    rf_caption crossings; /* what rows and their baselines differ in, as in "commit, input" */
+} rf_scaling_chart;
+
+/* Sets each row's speedup, ideal_speedup and efficiency anew. The chart points into the table. Close it after a failure
+ * too. */
+rf_status rf_scaling_open(rf_table *table, rf_scaling_chart *study);
+void rf_scaling_close(rf_scaling_chart *study);
+
+/* On standard output, with a last column for whatever else tells the rows apart. */
+void rf_scaling_print(const rf_table *table, const rf_scaling_chart *study);
+
+/* "NVIDIA H100" for any number of them, and the proportions of a mix: "2 x NVIDIA H100 + NVIDIA L4". */
+rf_caption rf_device_kinds(const char *devices);
+
+/* ---- An evaluation's rows, from any number of jobs, sorted for its two figures ---- */
+
+enum { RF_FOOTNOTES = 9 };
+
+/* The needle grid's colours. */
+#define RF_NONE_FOUND "#e8884a"
+#define RF_HALF_FOUND "#f7f0d8"
+#define RF_ALL_FOUND "#56b4e9"
+
+typedef struct {
+    rf_chart chart;
+    int columns; /* that suit its panels */
+
+    /* Why points are unsound. The last footnote stands for any more reasons. */
+    int footnote_count;
+    const char *reasons[RF_FOOTNOTES];
+    rf_caption footnotes[RF_FOOTNOTES];
+    rf_key_entry key[RF_FOOTNOTES + 4]; /* the figure's own entries, then the footnotes */
+} rf_eval_chart;
+
+/* Both point into the table, and must not move. Close `chart` after a failure too. */
+
+/* Of each job, the rows that sum it up: a panel for each test, and a series for each method. */
+rf_status rf_quality_open(const rf_table *table, rf_eval_chart *quality);
+
+/* The needle test's single depths: a panel for each method and kind, with the length as x and the depth as y. */
+rf_status rf_needles_open(const rf_table *table, rf_eval_chart *needles);
+
+/* The number of the footnote that says why a row is unsound, from 1; or 0. */
+int rf_footnote_of(const rf_eval_chart *chart, const rf_eval_row *row);
+
+/* Its sign, of which the first is "". */
+extern const char *const rf_footnote_signs[RF_FOOTNOTES + 1];
+
+/* What a panel shows, but for its subject. */
+rf_caption rf_eval_title(const rf_eval_chart *chart, const rf_chart_panel *panel);
+
+/* ---- Figures ----
+ * Each points into its subject, and has no panels where there is nothing to plot. */
 
 rf_figure rf_throughput_figure(const rf_scaling_chart *study);
 rf_figure rf_efficiency_figure(const rf_scaling_chart *study);

@@ -1,4 +1,4 @@
-#include "launch/report/gnuplot.h"
+#include "launch/report/page.h"
 
 #include <errno.h>
 #include <fcntl.h>

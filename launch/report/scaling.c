@@ -1,4 +1,4 @@
-#include "launch/report/scaling.h"
+#include "launch/report/figures.h"
 
 #include <math.h>
 

@@ -4,7 +4,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
-#include "launch/doctor/versions.h"
+#include "launch/doctor/doctor.h"
 #include "launch/study/measure.h"
 #include "launch/study/operations.h"
 #include "launch/study/subset.h"

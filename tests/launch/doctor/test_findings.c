@@ -9,7 +9,7 @@ static const rf_host_network HEALTHY_HOST = {.rdma_ports = 1, .shared_bytes = 1e
 static rf_place places[RANKS];
 static rf_rank_facts facts[RANKS];
 static rf_link links[RANKS];
-static rf_examination job;
+static rf_job_facts job;
 static rf_findings findings;
 
 static void set_speed(int ring_rank, double gigabytes) {
@@ -25,7 +25,7 @@ static void heal(void) {
         links[rank] = (rf_link){.from = rank, .to = (rank + 1) % RANKS, .bytes = 1 << 20};
         set_speed(rank, rank % 2 ? 20 : 200);
     }
-    job = (rf_examination){RANKS, "nccl", members, places, facts, RANKS, links, false};
+    job = (rf_job_facts){RANKS, "nccl", members, places, facts, RANKS, links, false};
 }
 
 /* There is just this finding. The cluster is healed afterwards. */

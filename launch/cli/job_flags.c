@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "launch/cli/console.h"
+#include "launch/cli/output.h"
 
 static rf_status add_input(const char *flag, const char *text, void *target) {
     rf_job_flags *flags = target;

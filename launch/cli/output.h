@@ -1,10 +1,30 @@
-/* A command's result, stated once. It goes into one JSON object, which is printed at the end, or to the terminal as
- * it comes. Only rank 0 prints either. */
+/* What the program prints: results on standard output, messages and progress on standard error. */
 #ifndef RF_LAUNCH_CLI_OUTPUT_H
 #define RF_LAUNCH_CLI_OUTPUT_H
 
 #include "base/table.h"
 #include "base/text.h"
+
+/* ---- The console ---- */
+
+/* From here on, the first failure to write standard output is remembered, so no command need check what it prints. */
+void rf_console_open(void);
+
+/* Flushes standard output. Returns 0, or the errno of that failure. */
+int rf_console_flush(void);
+
+/* One line, after "ringfill: ", whatever names the message quotes. */
+void rf_console_say(const char *message, void *user);
+
+/* A bar with the time left on a terminal; elsewhere a line now and then. */
+void rf_console_progress(const char *task, double done, void *user);
+
+/* Prints a piece of an answer at once. A terminal gets ? for each character that would give it an order. */
+void rf_console_answer(const char *piece, void *user);
+
+/* ---- A command's result ----
+ * It is stated once, and goes into one JSON object, which is printed at the end, or to the terminal as it comes. Only
+ * rank 0 prints either. */
 
 typedef struct {
     bool as_json, as_text;

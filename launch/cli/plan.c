@@ -2,7 +2,6 @@
 
 #include "base/sizes.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
 #include "model/checkpoint/checkpoint.h"

@@ -12,7 +12,7 @@
 #include "base/file.h"
 #include "base/sizes.h"
 #include "dist/world.h"
-#include "launch/cli/console.h"
+#include "launch/cli/output.h"
 #include "ringfill.h"
 
 static bool started, agreed;

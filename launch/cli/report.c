@@ -4,8 +4,8 @@
 #include "base/guard.h"
 #include "base/sizes.h"
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/options.h"
+#include "launch/cli/output.h"
 #include "launch/report/figures.h"
 
 enum { STUDY, EVALUATION, TABLES };

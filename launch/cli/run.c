@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "launch/cli/commands.h"
-#include "launch/cli/console.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
 

@@ -60,7 +60,8 @@ static int number_groups(rf_chart *chart, rf_trait_set set, int *number) {
 static void find_series(rf_chart *chart, int *number) {
     const rf_chart_keys *keys = &chart->keys;
     rf_series *series = chart->series;
-    const int count = chart->series_count = number_groups(chart, keys->method | keys->variant, number);
+    const int count = number_groups(chart, keys->method | keys->variant, number);
+    chart->series_count = count;
     for (int i = 0; i < chart->count; i++) {
         chart->points[i].series = number[i];
         if (!chart->points[i].left_out) series[number[i]].index = i;

@@ -123,7 +123,8 @@ static void add_footnotes(rf_eval_chart *own) {
         own->reasons[next] = row->unsound;
         rf_caption_add(&own->footnotes[next], "%s unsound: %s", rf_footnote_signs[next + 1],
                        next + 1 < RF_FOOTNOTES ? row->unsound : "see the table");
-        entry++->label = own->footnotes[next].text;
+        entry->label = own->footnotes[next].text;
+        entry++;
     }
 }
 

@@ -42,7 +42,9 @@ static range put_range(FILE *script, char axis, range r, double least_margin) {
     const double margin = fmax(0.08 * (r.high - r.low), least_margin);
     r = (range){r.low - margin, r.high + margin};
     const double decade = pow(10, floor(log10((r.high - r.low) / 3)));
-    const double step = decade * (r.high - r.low < 6 * decade ? 1 : r.high - r.low < 13 * decade ? 2 : 5);
+    double step = decade;
+    if (r.high - r.low >= 6 * decade) step = 2 * decade;
+    if (r.high - r.low >= 13 * decade) step = 5 * decade;
     fprintf(script, "set %crange [%g:%g]\nset %ctics %g\n", axis, r.low, r.high, axis, step);
     return r;
 }

@@ -203,7 +203,8 @@ static double put_series_key(const page *p, double top) {
 }
 
 static double sample_width(const rf_key_entry *entry) {
-    return entry->line ? SAMPLE + GAP : entry->fill ? SAMPLE / 2 + GAP : 0;
+    if (entry->line) return SAMPLE + GAP;
+    return entry->fill ? SAMPLE / 2 + GAP : 0;
 }
 
 static rf_caption entry_label(const page *p, const rf_key_entry *entry) {

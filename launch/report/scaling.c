@@ -60,7 +60,7 @@ typedef struct {
     int *own;      /* the baseline in its own job, or -1 if the files lack it */
     int *smallest; /* the baseline of its family, or -1 */
     int *nearest;  /* the same, among the rows that also share its incidental traits */
-    double *power; /* its ranks' summed speeds, in ranks of its own baseline's kind */
+    double *speed; /* its ranks' summed speeds, in ranks of its own baseline's kind */
 } analysis;
 
 static rf_row *row_at(const analysis *a, int index) { return a->study->chart.points[index].row; }
@@ -242,7 +242,7 @@ static void find_own_baselines(analysis *a) {
     for (int i = 0; i < a->count; i++) {
         const rf_row *row = row_at(a, i);
         const double ideal = row->ideal_speedup > 0 ? row->ideal_speedup : row->speedup / row->efficiency;
-        a->power[i] = ideal > 0 && isfinite(ideal) ? ideal * baseline_ranks(row) : row->ranks;
+        a->speed[i] = ideal > 0 && isfinite(ideal) ? ideal * baseline_ranks(row) : row->ranks;
         rf_trait_put(a->traits, i, BASE_DEVICE, "against ", rf_trait(a->traits, a->own[i] < 0 ? i : a->own[i], DEVICE));
     }
 }
@@ -301,7 +301,7 @@ static void rebase(analysis *a, int i) {
     const rf_row *baseline = row_at(a, chosen);
     const bool strong = rf_same(row->scaling, rf_scaling_names[RF_STRONG]);
     row->speedup = strong ? baseline->seconds / row->seconds : row->tflops / baseline->tflops;
-    row->ideal_speedup = a->power[i] / a->power[chosen];
+    row->ideal_speedup = a->speed[i] / a->speed[chosen];
     row->efficiency = row->speedup / row->ideal_speedup;
     if (chosen != a->own[i]) note_crossings(row, baseline, &a->study->crossings);
 }
@@ -392,11 +392,11 @@ rf_status rf_scaling_open(rf_table *table, rf_scaling_chart *study) {
 
     analysis a = {.study = study, .traits = &study->chart.traits, .count = count};
     int **const arrays[] = {&a.group, &a.choice, &a.own, &a.smallest, &a.nearest};
-    rf_status status = RF_NEW(a.power, count);
+    rf_status status = RF_NEW(a.speed, count);
     for (size_t i = 0; i < RF_COUNT(arrays) && status == RF_OK; i++) status = RF_NEW(*arrays[i], count);
     if (status == RF_OK) status = analyze(&a, table);
     for (size_t i = 0; i < RF_COUNT(arrays); i++) free(*arrays[i]);
-    free(a.power);
+    free(a.speed);
     return status;
 }
 

@@ -200,8 +200,9 @@ static void put_log_axis(FILE *script, spread all) {
         }
         const double tick = ladder[step] * decade;
         if (tick < low / 1.03) bottom = tick;
+        static const char *const suffixes[] = {"", "k", "M"};
         const int unit = (tick >= 1e4 || (tick >= 1e3 && high >= 7e3)) + (tick >= 1e6);
-        fprintf(script, "'%g%s' %g", tick / pow(1e3, unit), unit == 0 ? "" : unit == 1 ? "k" : "M", tick);
+        fprintf(script, "'%g%s' %g", tick / pow(1e3, unit), suffixes[unit], tick);
         if (!(tick <= fmax(high, low) * 1.03)) {
             fprintf(script, ")\nset yrange [%g:%g]\n", bottom / 1.001, tick * 1.001);
             return;
@@ -297,7 +298,9 @@ static void plot_breakdown(FILE *script, const void *subject, int panel) {
         tallest = fmax(tallest, put_bar(script, point, width));
 
     const double decade = pow(10, floor(log10(tallest / 3)));
-    const double step = decade * (tallest < 6 * decade ? 1 : tallest < 12 * decade ? 2 : 5);
+    double step = decade;
+    if (tallest >= 6 * decade) step = 2 * decade;
+    if (tallest >= 12 * decade) step = 5 * decade;
     fprintf(script, "END\nset yrange [0:%g]\nset ytics %g\nplot NaN", 1.12 * tallest, step);
     for (int part = 0; parts[part].label; part++)
         fprintf(script, ", \\\n  $bars using 1:3:($1-%g):($1+%g):%d:%d with boxxyerror %s", 0.44 * width, 0.44 * width,

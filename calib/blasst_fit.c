@@ -83,19 +83,15 @@ static float a_to_drop(const histogram *counts, uint64_t tiles) {
     return a;
 }
 
-static rf_status finish(void *state, rf_tables *tables) {
+static rf_status finish(void *state, rf_calibration *result) {
     const histogram *all = &((const fit *)state)->all;
     float *a = NULL;
-    RF_TRY(rf_tables_add(tables, RF_BLASST_TABLE, (int64_t[]){RF_BLASST_STEPS + 1, 1, 1}, &a));
+    RF_TRY(rf_tables_add(&result->tables, RF_BLASST_TABLE, (int64_t[]){RF_BLASST_STEPS + 1, 1, 1}, &a));
     for (uint64_t step = 0; step <= RF_BLASST_STEPS; step++)
         a[step] = a_to_drop(all, all->tiles * step / RF_BLASST_STEPS);
     return RF_OK;
 }
 
-static size_t state_bytes(const rf_config *config, int samples) {
-    (void)config;
-    (void)samples;
-    return sizeof(fit);
-}
+static rf_status open_fit(rf_fit *whole, void **state) { return rf_fit_add_sums(whole, sizeof(fit), state); }
 
-const rf_fitter rf_blasst_fitter = {.state_bytes = state_bytes, .observe = observe, .finish = finish};
+const rf_fitter rf_blasst_fitter = {.open = open_fit, .observe = observe, .finish = finish};

@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "base/sizes.h"
 #include "base/text.h"
-#include "calib/fit.h"
 #include "calib/fitters.h"
 #include "calib/tune.h"
 #include "model/sparse/store.h"
@@ -17,15 +16,13 @@ typedef struct {
     rf_engine *engine;
     rf_prompts samples;
     rf_fit fit;
-    rf_fitters fitters;
-    int32_t sample; /* in hand, and so how many are done */
     rf_probe probe;
     rf_trace trace;
     rf_guard guard;
     rf_unfinished kept;
     rf_path stem; /* of the names of what is kept */
     bool saved;
-    double work, work_done, work_in_hand; /* for the progress bar */
+    double work, work_done, sample_work; /* for the progress bar */
 } calibration_job;
 
 /* Puts the levels in ascending order, each once. */
@@ -37,8 +34,9 @@ static rf_status parse_levels(const char *list, int32_t *keep, int *levels) {
         while (at < *levels && keep[at] < k) at++;
         if (at < *levels && keep[at] == k) continue;
         if (*levels == RF_MAX_LEVELS) return rf_refuse("--keep takes at most %d levels.", RF_MAX_LEVELS);
-        memmove(keep + at + 1, keep + at, (size_t)((*levels)++ - at) * sizeof *keep);
+        memmove(keep + at + 1, keep + at, (size_t)(*levels - at) * sizeof *keep);
         keep[at] = (int32_t)k;
+        *levels += 1;
     }
     return RF_OK;
 }
@@ -56,20 +54,21 @@ static double work_of(const calibration_job *job, const rf_prompt *sample) {
 }
 
 static rf_status take_scores(void *context, const rf_prefill *prefill, int layer) {
-    return rf_fit_layer(&((calibration_job *)context)->fit, prefill, layer);
+    const calibration_job *job = context;
+    return rf_fit_layer_done(&job->fit, prefill, layer);
 }
 
 static rf_status probe_layer(void *context, rf_prefill *prefill, int layer, const rf_attention *call) {
     calibration_job *job = context;
     (void)prefill;
     RF_TRY(rf_probe_take(&job->probe, layer, call));
-    return rf_fitters_observe(&job->fitters, job->sample, &job->probe);
+    return rf_fit_observe(&job->fit, &job->probe);
 }
 
 static void show_progress(void *context, int layers_done) {
     const calibration_job *job = context;
     const double part = (double)layers_done / job->engine->model->config.layers;
-    rf_report_progress(job->engine->callbacks, "calibrate", (job->work_done + part * job->work_in_hand) / job->work);
+    rf_report_progress(job->engine->callbacks, "calibrate", (job->work_done + part * job->sample_work) / job->work);
 }
 
 static rf_status open_probe(void *context, rf_pass *pass) {
@@ -77,10 +76,10 @@ static rf_status open_probe(void *context, rf_pass *pass) {
     return rf_probe_open(&pass->prefill, &job->probe);
 }
 
-static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
+static rf_status run_sample(calibration_job *job, const rf_prompt *sample) {
     static const rf_method_setup dense;
     rf_label name;
-    snprintf(name.text, sizeof name.text, "sample %d", job->sample + 1);
+    snprintf(name.text, sizeof name.text, "sample %d", job->fit.sample + 1);
     const rf_prompt_pass pass = {.ring = job->engine->ring,
                                  .prompt = sample,
                                  .method = &dense,
@@ -92,13 +91,11 @@ static rf_status fit_sample(calibration_job *job, const rf_prompt *sample) {
                                                         .attending = probe_layer}},
                                  .trace = &job->trace,
                                  .name = name.text};
-    job->work_in_hand = work_of(job, sample);
-    rf_fit_begin_sample(&job->fit, &job->engine->world);
+    job->sample_work = work_of(job, sample);
     const rf_status status = rf_prefill_prompt(job->engine, &pass, NULL);
     rf_probe_close(&job->probe);
-    job->work_done += job->work_in_hand;
-    RF_TRY(status);
-    return rf_fit_end_sample(&job->fit, &job->engine->world);
+    job->work_done += job->sample_work;
+    return status;
 }
 
 static rf_status check_fit(const calibration_job *job) {
@@ -108,28 +105,19 @@ static rf_status check_fit(const calibration_job *job) {
 }
 
 /* Fits the samples that no earlier job has, and keeps the sums after each. */
-static rf_status fit_samples(calibration_job *job, int samples) {
+static rf_status fit_samples(calibration_job *job) {
     rf_fit *fit = &job->fit;
-    rf_bytes sums[3 + RF_MOST_FITTERS] = {{&job->sample, sizeof job->sample},
-                                          {fit->sums, rf_fit_values(fit) * sizeof *fit->sums},
-                                          {fit->samples, (size_t)fit->result.blocks * sizeof *fit->samples}};
-    int parts = 3;
-    for (int i = 0; i < job->fitters.count; i++)
-        sums[parts++] = (rf_bytes){job->fitters.states[i], job->fitters.bytes[i]};
-
-    RF_TRY(rf_sums_recall(&job->kept, sums, parts));
-    if (job->sample > 0)
-        rf_note(job->engine->callbacks, "%s holds %d of the %d samples.", job->kept.sums.text, job->sample, samples);
-    for (int i = 0; i < job->sample; i++) job->work_done += work_of(job, &job->samples.at[i]);
-    while (job->sample < samples) {
-        RF_TRY(fit_sample(job, &job->samples.at[job->sample]));
-        job->sample++;
-        RF_TRY(rf_sums_record(&job->kept, sums, parts));
+    const int samples = fit->result.samples;
+    RF_TRY(rf_sums_recall(&job->kept, fit->sums, fit->parts));
+    if (fit->sample > 0)
+        rf_note(job->engine->callbacks, "%s holds %d of the %d samples.", job->kept.sums.text, fit->sample, samples);
+    for (int i = 0; i < fit->sample; i++) job->work_done += work_of(job, &job->samples.at[i]);
+    while (fit->sample < samples) {
+        RF_TRY(run_sample(job, &job->samples.at[fit->sample]));
+        RF_TRY(rf_fit_sample_done(fit));
+        RF_TRY(rf_sums_record(&job->kept, fit->sums, fit->parts));
     }
-
-    rf_fit_finish(fit);
-    fit->result.samples = samples;
-    RF_TRY(rf_agree(&job->engine->world, rf_fitters_finish(&job->fitters, &fit->result.tables)));
+    RF_TRY(rf_agree(&job->engine->world, rf_fit_finish(fit)));
     return rf_agree(&job->engine->world, check_fit(job));
 }
 
@@ -221,16 +209,17 @@ static rf_status calibrate(calibration_job *job, const rf_calibrate_options *opt
     RF_TRY(rf_engine_hash_weights(engine));
     RF_TRY(rf_agree(world, writes ? open_kept_work(job, options->out, result) : RF_OK));
     RF_TRY(rf_trace_open(engine, options->trace_out, &job->trace));
-    RF_TRY(rf_agree(world, rf_fit_open(&engine->model->config, result->keep, result->level_count, result->length,
-                                       engine->threads, &job->fit)));
+    job->fit.result =
+        (rf_calibration){.levels = result->level_count, .length = result->length, .samples = result->samples};
+    memcpy(job->fit.result.keep, result->keep, sizeof result->keep);
+    RF_TRY(rf_agree(world, rf_fit_open(&job->fit)));
     if (result->keep[0] >= (job->fit.result.blocks - 1) * RF_TILES_PER_BLOCK)
         rf_note(engine->callbacks, "warning: samples of %s tokens are too short for any level to drop a tile.",
                 rf_grouped(result->length).text);
 
     const double start = rf_now();
-    RF_TRY(rf_agree(world, rf_fitters_open(&engine->model->config, result->samples, &job->fitters)));
     RF_TRY(rf_agree(world, writes ? sketch_texts(job) : RF_OK));
-    RF_TRY(fit_samples(job, result->samples));
+    RF_TRY(fit_samples(job));
     if (options->max_loss) RF_TRY(rf_tune(&job->kept, &job->samples, max_loss, &job->fit.result, result));
     result->seconds = rf_now() - start;
 
@@ -241,14 +230,13 @@ static rf_status calibrate(calibration_job *job, const rf_calibrate_options *opt
 }
 
 rf_status rf_calibrate(rf_engine *engine, const rf_calibrate_options *options, rf_calibrate_result *result) {
-    calibration_job job = {.engine = engine, .kept.engine = engine};
+    calibration_job job = {.engine = engine, .fit.engine = engine, .kept.engine = engine};
     *result = (rf_calibrate_result){0};
     const rf_status status = rf_engine_conclude(engine, calibrate(&job, options, result));
     rf_unfinished_close(&job.kept, job.saved);
     rf_guard_close(&job.guard);
     rf_prompts_free(&job.samples);
-    rf_fit_free(&job.fit);
-    rf_fitters_close(&job.fitters);
+    rf_fit_close(&job.fit);
     rf_trace_close(&job.trace);
     return status;
 }

@@ -12,15 +12,10 @@ typedef struct {
     int samples[RF_MAX_LAYERS]; /* that were long enough to tell */
 } cut_fit;
 
-static size_t state_bytes(const rf_config *config, int samples) {
-    (void)config;
-    (void)samples;
-    return sizeof(cut_fit);
-}
-
-static rf_status start(void *state, const rf_config *config, int samples) {
-    (void)samples;
-    ((cut_fit *)state)->layers = config->layers;
+static rf_status open_fit(rf_fit *whole, void **state) {
+    RF_TRY(rf_fit_add_sums(whole, sizeof(cut_fit), state));
+    cut_fit *fit = *state;
+    fit->layers = whole->result.layers;
     return RF_OK;
 }
 
@@ -55,13 +50,13 @@ static rf_status observe(void *state, int sample, rf_probe *probe) {
     return status;
 }
 
-static rf_status finish(void *state, rf_tables *tables) {
+static rf_status finish(void *state, rf_calibration *result) {
     const cut_fit *fit = state;
     float *divergence = NULL;
-    RF_TRY(rf_tables_add(tables, RF_CUT_TABLE, (int64_t[]){fit->layers, 1, 1}, &divergence));
+    RF_TRY(rf_tables_add(&result->tables, RF_CUT_TABLE, (int64_t[]){fit->layers, 1, 1}, &divergence));
     for (int layer = 0; layer < fit->layers; layer++)
         if (fit->samples[layer] > 0) divergence[layer] = (float)(fit->sums[layer] / fit->samples[layer]);
     return RF_OK;
 }
 
-const rf_fitter rf_cut_fitter = {state_bytes, start, release, observe, finish};
+const rf_fitter rf_cut_fitter = {.open = open_fit, .close = release, .observe = observe, .finish = finish};

@@ -17,13 +17,13 @@ typedef struct {
     double y[]; /* [MOST_SELECTORS, layers, samples], and then the floats x: [layers, samples, features] */
 } records;
 
-static size_t state_bytes(const rf_config *config, int samples) {
+static rf_status open_fit(rf_fit *whole, void **state) {
+    const rf_config *config = &whole->engine->model->config;
+    const int samples = whole->result.samples;
     const size_t row = MOST_SELECTORS * sizeof(double) + 2 * (size_t)config->head_dim * sizeof(float);
-    return sizeof(records) + (size_t)config->layers * (size_t)samples * row;
-}
+    RF_TRY(rf_fit_add_sums(whole, sizeof(records) + (size_t)config->layers * (size_t)samples * row, state));
 
-static rf_status open_records(void *state, const rf_config *config, int samples) {
-    records *r = state;
+    records *r = *state;
     *r = (records){.samples = samples, .layers = config->layers, .features = 2 * config->head_dim};
     for (const rf_method *const *method = rf_methods; *method && r->selectors < MOST_SELECTORS; method++)
         if ((*method)->kind == RF_SELECTOR) RF_TRY(rf_mix_parse((*method)->name, &r->mixes[r->selectors++]));
@@ -81,18 +81,18 @@ static void regress(const float *x, double *y, int samples, int features, float 
     row[features + RF_FLUX_MEAN] = (float)mean;
 }
 
-static rf_status finish(void *state, rf_tables *tables) {
+static rf_status finish(void *state, rf_calibration *result) {
     records *r = state;
     const int64_t width = r->features + RF_FLUX_EXTRAS;
     for (int selector = 0; selector < r->selectors; selector++) {
-        char name[sizeof tables->at[0].name];
+        char name[sizeof result->tables.at[0].name];
         float *rows = NULL;
         snprintf(name, sizeof name, RF_FLUX_TABLE, rf_method_of(&r->mixes[selector].of[RF_SELECTOR])->name);
-        RF_TRY(rf_tables_add(tables, name, (int64_t[]){r->layers, 1, width}, &rows));
+        RF_TRY(rf_tables_add(&result->tables, name, (int64_t[]){r->layers, 1, width}, &rows));
         for (int layer = 0; layer < r->layers; layer++)
             regress(x_of(r, layer), y_of(r, selector, layer), r->samples, r->features, rows + layer * width);
     }
     return RF_OK;
 }
 
-const rf_fitter rf_flux_fitter = {state_bytes, open_records, NULL, observe, finish};
+const rf_fitter rf_flux_fitter = {.open = open_fit, .observe = observe, .finish = finish};

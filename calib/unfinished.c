@@ -8,8 +8,6 @@
 #include "base/safetensors.h"
 #include "base/sizes.h"
 
-enum { MOST_PARTS = 16 };
-
 static const rf_log_format FORMAT = {.first_key = "step", .noun = "a step of a calibration", .flag = "--out"};
 
 static bool writes(const rf_unfinished *work) { return work->engine->world.rank == 0; }
@@ -112,9 +110,8 @@ rf_status rf_sums_recall(rf_unfinished *work, const rf_bytes *parts, int count) 
 }
 
 static rf_status write_sums(const char *path, const rf_bytes *parts, int count) {
-    rf_stored_tensor tensors[MOST_PARTS];
-    rf_label names[MOST_PARTS];
-    if (count > MOST_PARTS) return rf_fail("a calibration's sums have over %d parts.", MOST_PARTS);
+    rf_stored_tensor tensors[RF_MOST_PARTS];
+    rf_label names[RF_MOST_PARTS];
     for (int i = 0; i < count; i++) {
         names[i] = rf_grouped(i);
         tensors[i] = (rf_stored_tensor){names[i].text, RF_I32, 1, {(int64_t)words_in(parts[i])}, parts[i].at};

@@ -34,6 +34,8 @@ typedef struct {
 rf_status rf_step_recall(rf_unfinished *work, const char *name, rf_bytes outcome, bool *found);
 rf_status rf_step_record(rf_unfinished *work, const char *name, rf_bytes outcome);
 
+enum { RF_MOST_PARTS = 16 };
+
 /* The same for the sums, whose parts are each a whole number of int32_t. They stay as they are if there are none. */
 rf_status rf_sums_recall(rf_unfinished *work, const rf_bytes *parts, int count);
 rf_status rf_sums_record(rf_unfinished *work, const rf_bytes *parts, int count);

@@ -3,23 +3,19 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "model/sparse/bsfa.h"
 #include "model/sparse/store.h"
 
-static void warn_of_length(const rf_callbacks *callbacks, const rf_method_setup *method, int calibrated, int tokens) {
-    const rf_choice *gate = &method->sparsity.mix.of[RF_GATE];
-    const bool bsfa = gate->method == rf_method_number("bsfa");
-    const int keep = (int)gate->keys[RF_BSFA_KEEP];
+static void warn_of_length(const rf_callbacks *callbacks, const rf_method_setup *setup, int calibrated, int tokens) {
+    const rf_choice *gate = &setup->sparsity.mix.of[RF_GATE];
+    const rf_method *method = rf_method_of(gate);
     if (calibrated < tokens)
         rf_note(callbacks,
                 "warning: %s was calibrated on %s tokens, and this prompt has %s. %s, so calibrate on longer "
                 "samples for a sound result.",
-                method->calibration.text, rf_grouped(calibrated).text, rf_grouped(tokens).text,
-                bsfa ? "Later queries use its last thresholds" : "What it fitted may not hold there");
-    if (bsfa && keep >= (tokens - 1) / RF_BLOCK_ROWS * RF_TILES_PER_BLOCK)
-        rf_note(callbacks,
-                "warning: at %s tokens no block has more than %d tiles to choose from, so bsfa:keep=%d drops none.",
-                rf_grouped(tokens).text, keep, keep);
+                setup->calibration.text, rf_grouped(calibrated).text, rf_grouped(tokens).text,
+                method->past_samples ? method->past_samples : "What it fitted may not hold there");
+    if (method->drops_nothing && method->drops_nothing(gate, tokens))
+        rf_note(callbacks, "warning: %s", rf_last_error());
 }
 
 /* ---- Choosing, on rank 0 ---- */

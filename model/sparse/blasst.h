@@ -1,10 +1,6 @@
 #ifndef RF_MODEL_SPARSE_BLASST_H
 #define RF_MODEL_SPARSE_BLASST_H
 
-/* Its keys. Each is 0 if not given, and where both are, the sparsity is yet to be chosen for the prompt's length. */
-enum { RF_BLASST_SPARSITY, RF_BLASST_A };
-#define RF_BLASST_DEFAULT_SPARSITY 0.5
-
 /* [RF_BLASST_STEPS + 1, 1, 1]: entry i is the `a` that drops a share i / RF_BLASST_STEPS of the tiles below the
  * diagonal, over all layers and heads. Where no `a` drops that many, it is the least that drops all it can. */
 #define RF_BLASST_TABLE "blasst.a"

@@ -3,8 +3,56 @@
 #include "model/sparse/bsfa.h"
 
 #include <limits.h>
+#include <string.h>
 
-#include "model/sparse/method.h"
+#include "base/sizes.h"
+#include "base/text.h"
+#include "model/sparse/calibration.h"
+
+/* The lowest level that is at least a quarter of the key tiles, and at least 64 or half of them; or else the highest.
+ * Under 8, a level costs a short prompt percents of perplexity, and saves it next to nothing. */
+static int default_keep(const rf_calibration *c, int tokens) {
+    const int64_t tiles = rf_ceil_div(tokens, RF_TILE_KEYS), fitted = (int64_t)c->blocks * RF_TILES_PER_BLOCK;
+    const int64_t least = rf_max(rf_min(tiles, fitted) / 4, rf_min(rf_max(tiles / 2, 8), 64));
+    int best = c->keep[0];
+    for (const int32_t *keep = c->keep; keep < c->keep + c->levels; keep++) {
+        if (best<least && * keep> best) best = *keep;
+        if (*keep >= least && *keep < best) best = *keep;
+    }
+    return best;
+}
+
+static rf_status settle(rf_choice *choice, const rf_calibration *calibration, int tokens, bool tuned) {
+    (void)tuned;
+    if (choice->keys[RF_BSFA_KEEP] == 0) choice->keys[RF_BSFA_KEEP] = default_keep(calibration, tokens);
+    return RF_OK;
+}
+
+static rf_status extract(const rf_choice *choice, int layer, const rf_calibration *c, const char *path,
+                         rf_tables *tables) {
+    int level = 0;
+    RF_TRY(rf_calibration_level(c, path, (int)choice->keys[RF_BSFA_KEEP], &level));
+
+    const int64_t shape[] = {c->layers, c->heads, c->blocks};
+    const rf_method_table *table = NULL;
+    float *thresholds = NULL;
+    if (tables->count > c->tables.count && rf_tables_find(tables, RF_BSFA_TABLE, shape, &table) == RF_OK)
+        thresholds = table->values; /* an earlier layer has added it */
+    else
+        RF_TRY(rf_tables_add(tables, RF_BSFA_TABLE, shape, &thresholds));
+
+    const size_t values = (size_t)c->heads * (size_t)c->blocks, first = (size_t)layer * values;
+    memcpy(thresholds + first, c->thresholds + (size_t)level * rf_level_values(c) + first, values * sizeof(float));
+    return RF_OK;
+}
+
+static bool drops_nothing(const rf_choice *choice, int tokens) {
+    const int keep = (int)choice->keys[RF_BSFA_KEEP];
+    if (keep < (tokens - 1) / RF_BLOCK_ROWS * RF_TILES_PER_BLOCK) return false;
+    rf_set_error("at %s tokens no block has more than %d tiles to choose from, so bsfa:keep=%d drops none.",
+                 rf_grouped(tokens).text, keep, keep);
+    return true;
+}
 
 static rf_status bind(rf_mix *mix, const rf_tables *tables, const rf_config *config) {
     return rf_tables_find(tables, RF_BSFA_TABLE, (int64_t[]){config->layers, config->heads, 0},
@@ -25,5 +73,9 @@ const rf_method rf_bsfa_method = {
     .keys = {[RF_BSFA_KEEP] = {"keep", 0, 1, INT_MAX, true}, [RF_BSFA_SINK] = {"sink", 0, 0, INT_MAX, true}},
     .calibrated = rf_always,
     .bind = bind,
+    .settle = settle,
+    .extract = extract,
+    .drops_nothing = drops_nothing,
+    .past_samples = "Later queries use its last thresholds",
     .gate = gate,
 };

@@ -8,7 +8,7 @@
 
 enum { RF_MAX_LEVELS = 64 };
 
-typedef struct {
+typedef struct rf_calibration {
     int levels, layers, heads, blocks;
     int32_t keep[RF_MAX_LEVELS];
     float *thresholds;    /* [levels, layers, heads, blocks] */

@@ -19,7 +19,7 @@ typedef struct {
 } histogram;
 
 typedef struct {
-    histogram own; /* this rank's part of the sample in hand */
+    histogram own; /* this rank's part of the current sample */
     histogram all; /* of the samples before it, on the whole ring */
 } fit;
 

@@ -1,5 +1,6 @@
 #include "calib/candidates.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "base/sizes.h"
@@ -11,9 +12,10 @@ enum { MOST_LEVELS = 6 };
 /* From half of the key tiles down, each well below the last. */
 static int spaced_levels(const rf_calibration *c, int keep[MOST_LEVELS]) {
     int levels = 0;
-    for (int level = c->levels - 1; level >= 0 && levels < MOST_LEVELS; level--)
-        if (c->keep[level] <= (levels ? keep[levels - 1] / 3 * 2 : c->blocks * RF_TILES_PER_BLOCK / 2))
-            keep[levels++] = c->keep[level];
+    for (int level = c->levels - 1; level >= 0 && levels < MOST_LEVELS; level--) {
+        const int most = levels > 0 ? keep[levels - 1] / 3 * 2 : c->blocks * RF_TILES_PER_BLOCK / 2;
+        if (c->keep[level] <= most) keep[levels++] = c->keep[level];
+    }
     return levels;
 }
 
@@ -37,4 +39,33 @@ int rf_list_candidates(const rf_calibration *c, rf_sparsity_name specs[RF_MOST_C
     }
     for (size_t t = 0; t < RF_COUNT(tops); t++) ADD("fft:top=%g,local=256", tops[t]);
     return count;
+}
+
+/* ---- The order in which to make the layers cheaper ---- */
+
+/* Always the step of least slope, which walks each layer down its lower convex hull. */
+int rf_order_swaps(const rf_tradeoff *points, int layers, int candidates, rf_swap *swaps) {
+    int chosen[RF_MAX_LAYERS] = {0};
+    double work = 0;
+    for (int layer = 0; layer < layers; layer++) work += points[(ptrdiff_t)layer * candidates].work / layers;
+    for (int count = 0;; count++) {
+        double least = INFINITY;
+        for (int layer = 0; layer < layers; layer++) {
+            const rf_tradeoff *row = points + (ptrdiff_t)layer * candidates, from = row[chosen[layer]];
+            for (int to = 0; to < candidates; to++) {
+                const double saved = from.work - row[to].work;
+                if (!(saved > 0 && (row[to].error - from.error) / saved < least)) continue;
+                least = (row[to].error - from.error) / saved;
+                swaps[count] = (rf_swap){layer, to, work - saved / layers};
+            }
+        }
+        if (least == INFINITY) return count;
+        chosen[swaps[count].layer] = swaps[count].candidate;
+        work = swaps[count].work;
+    }
+}
+
+void rf_apply_swaps(const rf_swap *swaps, int count, int layers, int *chosen) {
+    for (int layer = 0; layer < layers; layer++) chosen[layer] = 0;
+    for (int i = 0; i < count; i++) chosen[swaps[i].layer] = swaps[i].candidate;
 }

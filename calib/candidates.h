@@ -1,4 +1,5 @@
-/* The mixes that a tuned layer may take. */
+/* The mixes that a tuned layer may take, and the order in which the layers take them: by the error that each swap adds
+ * for the work that it saves. */
 #ifndef RF_CALIB_CANDIDATES_H
 #define RF_CALIB_CANDIDATES_H
 
@@ -8,5 +9,22 @@ enum { RF_MOST_CANDIDATES = 48 };
 
 /* Returns how many. The first is dense, and those with one selector stand together. */
 int rf_list_candidates(const rf_calibration *calibration, rf_sparsity_name specs[RF_MOST_CANDIDATES]);
+
+/* A candidate in one layer. The first candidate is where every layer starts. */
+typedef struct {
+    double error, work;
+} rf_tradeoff;
+
+typedef struct {
+    int layer, candidate; /* the layer takes this candidate */
+    double work;          /* the layers' mean after it */
+} rf_swap;
+
+/* points: [layers, candidates]. swaps: as many, to be filled. Returns how many there are. Each lowers the work, and no
+ * other choice of candidates has both less work and a lower sum of errors than that which a swap reaches. */
+int rf_order_swaps(const rf_tradeoff *points, int layers, int candidates, rf_swap *swaps);
+
+/* Each layer's candidate after so many swaps. */
+void rf_apply_swaps(const rf_swap *swaps, int count, int layers, int *chosen);
 
 #endif

@@ -24,7 +24,7 @@ typedef struct {
     rf_tile_scores scores;
     rf_tile_counts *counts;
 
-    /* Of the layer in hand. */
+    /* Of the current layer. */
     int layer;
     rf_attention whole;                            /* the prefill's own call */
     float *dense, *trial;                          /* host copies of `projected` */

@@ -1,5 +1,4 @@
 /* Giving each rank its device and the job its transport. */
-#include "runtime/devices.h"
 
 #include <string.h>
 

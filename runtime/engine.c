@@ -62,9 +62,9 @@ rf_status rf_engine_conclude(rf_engine *engine, rf_status status) {
     if (!engine->world.broken) return status;
     char cause[RF_MESSAGE_BYTES];
     snprintf(cause, sizeof cause, "%s", rf_last_error());
-    const bool speaks = rf_world_alarm(&engine->world, cause);
+    const bool first = rf_world_alarm(&engine->world, cause);
     if (engine->transport) engine->transport->ops->close(engine->transport);
-    if (!speaks) wait_for_the_end();
+    if (!first) wait_for_the_end();
     end_job(cause, engine);
     return RF_FAILED;
 }

@@ -34,7 +34,8 @@ static rf_status add_setup(rf_method_setups *setups, const rf_sparsity *sparsity
     rf_method_setup *longer = reallocarray(setups->at, (size_t)setups->count + 1, sizeof *longer);
     if (!longer) return rf_fail("out of host memory for the methods.");
     setups->at = longer;
-    rf_method_setup *setup = memset(&longer[setups->count++], 0, sizeof *setup);
+    rf_method_setup *setup = &longer[setups->count++];
+    memset(setup, 0, sizeof *setup);
     setup->sparsity = *sparsity;
     setup->name = rf_sparsity_describe(sparsity);
     return RF_OK;

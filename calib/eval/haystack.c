@@ -30,11 +30,15 @@ enum { REACH = 48 };
 
 typedef struct {
     uint64_t seed, drawn;
-} dice;
+} generator;
 
-static int64_t roll(dice *d, int64_t sides) { return (int64_t)(rf_random_bits(d->seed, d->drawn++) % (uint64_t)sides); }
+static int64_t draw(generator *d, int64_t choices) {
+    const uint64_t bits = rf_random_bits(d->seed, d->drawn);
+    d->drawn++;
+    return (int64_t)(bits % (uint64_t)choices);
+}
 
-#define PICK(d, words) (words)[roll(d, RF_COUNT(words))]
+#define PICK(d, words) (words)[draw(d, RF_COUNT(words))]
 
 typedef struct {
     rf_ids ids;
@@ -43,7 +47,7 @@ typedef struct {
 
 typedef struct {
     const rf_haystack *haystack;
-    dice dice;
+    generator random;
     rf_label key; /* that is asked for */
     int count;
     needle needles[RF_MOST_NEEDLES];
@@ -67,8 +71,8 @@ static rf_status encode(const rf_haystack *haystack, const char *text, rf_text_p
 
 /* No two keys share a word, and no two values their first two digits. */
 static rf_status write_needles(draft *d, rf_needle_case wanted, rf_needle_prompt *prompt) {
-    const int64_t colour = roll(&d->dice, RF_MOST_NEEDLES), animal = roll(&d->dice, RF_MOST_NEEDLES);
-    const int64_t lead = roll(&d->dice, 90);
+    const int64_t colour = draw(&d->random, RF_MOST_NEEDLES), animal = draw(&d->random, RF_MOST_NEEDLES);
+    const int64_t lead = draw(&d->random, 90);
     for (int i = 0; i < d->count; i++) {
         const int other = wanted.kind == RF_MULTI_KEY ? i : 0;
         rf_label key;
@@ -76,12 +80,12 @@ static rf_status write_needles(draft *d, rf_needle_case wanted, rf_needle_prompt
         snprintf(key.text, sizeof key.text, "%s-%s", colours[(colour + 3L * other) % RF_MOST_NEEDLES],
                  animals[(animal + 5L * other) % RF_MOST_NEEDLES]);
         snprintf(value, sizeof value, "%02u%05u", (unsigned)(lead + 37L * i) % 90 + 10,
-                 (unsigned)roll(&d->dice, 100000) % 100000);
+                 (unsigned)draw(&d->random, 100000) % 100000);
         if (other == 0) memcpy(prompt->values[prompt->value_count++], value, sizeof value);
         if (other == 0) d->key = key;
         snprintf(text, sizeof text, " %s secret number for %s is %s.", wanted.kind == RF_MULTI_VALUE ? "One" : "The",
                  key.text, value);
-        d->needles[i].depth = (double)(i == 0 ? 10L * wanted.depth : roll(&d->dice, 1001)) / 1000;
+        d->needles[i].depth = (double)(i == 0 ? 10L * wanted.depth : draw(&d->random, 1001)) / 1000;
         RF_TRY(encode(d->haystack, text, (rf_text_place){0}, &d->needles[i].ids));
     }
     return RF_OK;
@@ -153,7 +157,7 @@ static rf_status make(draft *d, rf_needle_case wanted, rf_needle_prompt *prompt)
         return rf_refuse("a %s prompt of %d tokens is too short: the needles and the question take %s.",
                          rf_needle_names[wanted.kind], wanted.tokens, rf_grouped(wanted.tokens - hay).text);
 
-    const int64_t start = sentence_start(haystack, 0, roll(&d->dice, rf_max(haystack->count - hay, 0) + 1));
+    const int64_t start = sentence_start(haystack, 0, draw(&d->random, rf_max(haystack->count - hay, 0) + 1));
     int64_t reached = start;
     qsort(d->needles, (size_t)d->count, sizeof *d->needles, by_depth);
     for (const needle *n = d->needles; n < d->needles + d->count; n++) {
@@ -167,9 +171,10 @@ static rf_status make(draft *d, rf_needle_case wanted, rf_needle_prompt *prompt)
 }
 
 rf_status rf_needle_make(const rf_haystack *haystack, rf_needle_case wanted, rf_needle_prompt *prompt) {
-    draft d = {.haystack = haystack, .dice = {wanted.seed}, .count = wanted.kind == RF_SINGLE_KEY ? 1 : wanted.needles};
+    draft d = {
+        .haystack = haystack, .random = {wanted.seed}, .count = wanted.kind == RF_SINGLE_KEY ? 1 : wanted.needles};
     const int facets[] = {wanted.kind, wanted.tokens, wanted.depth, wanted.sample};
-    for (size_t i = 0; i < RF_COUNT(facets); i++) d.dice.seed = rf_random_bits(d.dice.seed, (uint64_t)facets[i]);
+    for (size_t i = 0; i < RF_COUNT(facets); i++) d.random.seed = rf_random_bits(d.random.seed, (uint64_t)facets[i]);
     *prompt = (rf_needle_prompt){0};
     const rf_status status = make(&d, wanted, prompt);
     for (int i = 0; i < d.count; i++) free(d.needles[i].ids.at);
@@ -198,7 +203,7 @@ rf_status rf_needle_filler(uint64_t seed, rf_chars *text) {
     static const char *const places[] = {"near the bridge", "behind the school", "in the yard",   "by the harbour",
                                          "under the oaks",  "beside the well",   "at the station"};
     enum { SENTENCES = 12000 };
-    dice d = {seed, 0};
+    generator d = {seed, 0};
     for (int sentence = 0; sentence < SENTENCES; sentence++) {
         const char *parts[5];
         parts[0] = PICK(&d, times);

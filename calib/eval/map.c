@@ -5,7 +5,6 @@
 
 #include "base/sizes.h"
 #include "calib/eval/comparison.h"
-#include "runtime/input/request.h"
 
 static const char *const FORMAT = "ringfill-map", *const VERSION = "1";
 

@@ -14,7 +14,7 @@ typedef struct {
     rf_ratio loss, extra_loss, kl, agreement;
 } quality;
 
-/* What one method made of the text in hand. */
+/* What one method made of the current text. */
 typedef struct {
     rf_states states;
     rf_result *result;

@@ -181,17 +181,17 @@ static rf_status open_tokenizer(rf_comparison *c) {
 rf_status rf_run_questions(rf_comparison *c, const rf_question_set *questions) {
     rf_world *world = &c->engine->world;
     const rf_eval_options *o = c->options;
-    const bool leads = world->rank == 0;
+    const bool root = world->rank == 0;
     if (o->prompts_out && (o->csv || o->map || o->out))
         return rf_refuse("--prompts-out runs nothing, so it cannot go with --csv, --map or --out.");
-    RF_TRY(rf_agree(world, leads ? open_tokenizer(c) : RF_OK));
-    RF_TRY(rf_agree(world, leads ? questions->prepare(questions->context) : RF_OK));
-    if (o->prompts_out) return rf_agree(world, leads ? write_prompts(c, questions) : RF_OK);
+    RF_TRY(rf_agree(world, root ? open_tokenizer(c) : RF_OK));
+    RF_TRY(rf_agree(world, root ? questions->prepare(questions->context) : RF_OK));
+    if (o->prompts_out) return rf_agree(world, root ? write_prompts(c, questions) : RF_OK);
 
     RF_TRY(rf_comparison_check(c, (rf_outputs){0}));
-    RF_TRY(rf_agree(world, leads ? recall(c, questions) : RF_OK));
+    RF_TRY(rf_agree(world, root ? recall(c, questions) : RF_OK));
     RF_TRY(rf_comparison_warm_up(c, (rf_outputs){0}));
     for (int question = 0; question < c->prompts; question++) RF_TRY(ask(c, questions, question));
-    RF_TRY(rf_agree(world, leads ? add_rows(c, questions) : RF_OK));
+    RF_TRY(rf_agree(world, root ? add_rows(c, questions) : RF_OK));
     return o->map ? map(c, questions) : RF_OK;
 }

@@ -240,6 +240,7 @@ rf_status rf_score(rf_task_rules rules, const char *answer, const json_t *refere
         sum += one;
         best = fmax(best, one);
     }
-    *score = rules.metric == RF_NOT_SCORED ? NAN : rules.metric == RF_MATCH_ALL ? sum / (double)count : best;
+    *score = rules.metric == RF_MATCH_ALL ? sum / (double)count : best;
+    if (rules.metric == RF_NOT_SCORED) *score = NAN;
     return RF_OK;
 }

@@ -5,7 +5,8 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "runtime/input/request.h"
+#include "model/tokenizer/lists.h"
+#include "runtime/input/prompt.h"
 
 /* LongBench v2's own words are in its prompts/0shot.txt. These end on the form that its scorer looks for. */
 static const char *const CHOICE_TEMPLATE =

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "calib/eval/task_file.h"
 #include "model/tokenizer/unicode.h"
-#include "runtime/input/request.h"
+#include "runtime/input/prompt.h"
 
 /* The first part of a path. That of a file loses its extension, which the .4k of niah.4k is not. */
 static rf_view first_part(const char *path) {

@@ -1,7 +1,7 @@
 #include "base/text.h"
 #include "calib/eval/task_file.h"
 #include "model/tokenizer/unicode.h"
-#include "runtime/input/request.h"
+#include "runtime/input/prompt.h"
 
 static rf_status read_field(const json_t *fields, rf_view name, rf_view *text) {
     const json_t *value = json_object_getn(fields, name.at, name.bytes);

@@ -13,7 +13,7 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/options.h"
 #include "launch/cli/output.h"
-#include "runtime/devices.h"
+#include "runtime/engine.h"
 
 /* ---- Cases: dense attention over a whole sequence, and sparse variants of it ---- */
 

@@ -3,8 +3,8 @@
 #include "launch/cli/commands.h"
 #include "launch/cli/job_flags.h"
 #include "launch/cli/output.h"
+#include "launch/study/row.h"
 #include "launch/study/study.h"
-#include "launch/study/table.h"
 
 static void print_row(const rf_row *row, void *printer) {
     rf_study_print(printer, row, NULL);

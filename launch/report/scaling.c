@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/sizes.h"
-#include "launch/study/table.h"
+#include "launch/study/row.h"
 
 /* In the order in which a label names them. */
 enum {

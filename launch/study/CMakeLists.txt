@@ -1,2 +1,2 @@
-add_library(rf_study STATIC measure.c operations.c row.c study.c subset.c table.c)
+add_library(rf_study STATIC measure.c row.c study.c subset.c)
 target_link_libraries(rf_study PUBLIC rf_runtime PRIVATE rf_doctor)

@@ -40,4 +40,7 @@ typedef struct {
 /* Collective. Fills in the row's own figures and its check, but not those that need a baseline. */
 rf_status rf_measure(rf_engine *engine, rf_measurement *measured, rf_row *row);
 
+/* The prompt for `factor` times as many ranks as get `length` tokens. */
+int64_t rf_scaled_tokens(const rf_config *config, rf_scaling scaling, int64_t length, double factor);
+
 #endif

@@ -6,7 +6,6 @@
 #include "base/sizes.h"
 #include "launch/doctor/doctor.h"
 #include "launch/study/measure.h"
-#include "launch/study/operations.h"
 #include "launch/study/subset.h"
 #include "runtime/pass.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/input/batch_file.h"
+#include "runtime/input/request.h"
 
 #include <strings.h>
 
@@ -71,7 +71,8 @@ static rf_status read_kwargs(const json_t *object, rf_request *request, json_t *
     const json_t *kwargs = field(object, "chat_template_kwargs");
     if (!kwargs) return RF_OK;
     if (!json_is_object(kwargs)) return rf_refuse("\"chat_template_kwargs\" must be an object, without quotes.");
-    request->kwargs = *own = request->kwargs ? json_deep_copy(request->kwargs) : json_object();
+    *own = request->kwargs ? json_deep_copy(request->kwargs) : json_object();
+    request->kwargs = *own;
     return json_object_update_new(*own, json_deep_copy(kwargs)) == 0 ? RF_OK : rf_fail("out of host memory.");
 }
 
@@ -119,7 +120,8 @@ static void note_ignored(const rf_reader *reader, const char *name, json_t *igno
     for (void *at = json_object_iter(ignored); at && count < MOST_IGNORED; at = json_object_iter_next(ignored, at)) {
         char key[41];
         rf_one_line(json_object_iter_key(at), key, sizeof key);
-        snprintf(names + strlen(names), 48, "%s\"%s\"", count++ > 0 ? ", " : "", key);
+        snprintf(names + strlen(names), 48, "%s\"%s\"", count > 0 ? ", " : "", key);
+        count++;
     }
     if (count > 0)
         rf_note(&reader->callbacks, "%s: these fields are ignored: %s%s.", name, names,

@@ -7,9 +7,9 @@
 #include "base/text.h"
 #include "model/checkpoint/generation.h"
 #include "model/checkpoint/hub.h"
-#include "runtime/input/batch_file.h"
+#include "runtime/input/request.h"
 
-enum { MOST_ROOM_TO_ASK = 1024 };
+enum { MOST_RESERVED = 1024 };
 
 typedef enum { CUT_END, CUT_START, CUT_MIDDLE } cut_side;
 static const char *const side_names[] = {"end", "start", "middle", NULL};
@@ -29,7 +29,7 @@ typedef struct {
     json_t *named;                       /* its keys are the ids of the requests that come from no batch file */
     char cut_name[RF_MESSAGE_BYTES / 2]; /* of the last document that was cut */
 
-    json_t *kwargs;      /* of the input in hand */
+    json_t *kwargs;      /* of the current input */
     json_t *unread;      /* its keys are the arguments that the template was found not to read */
     bool warned_of_turn; /* that a document holds a chat's */
 } reading;
@@ -49,7 +49,7 @@ static int64_t limit_of(const reading *r, const rf_prompt *prompt) {
     const int most = r->reader->config->max_tokens;
     const int64_t left = most - r->prefix.tokens;
     if (r->limit > 0) return rf_min(r->limit, left - rf_max(prompt->generate - 1, 0));
-    return left - prompt->generate - (r->prefix.saves ? rf_min(most / 4, MOST_ROOM_TO_ASK) : 0);
+    return left - prompt->generate - (r->prefix.saves ? rf_min(most / 4, MOST_RESERVED) : 0);
 }
 
 /* Cuts the document, and nothing round it. */
@@ -66,7 +66,9 @@ static rf_status cut(const reading *r, rf_prompt *prompt) {
             "--truncate %s leaves no room for a document: the prompt may have %s tokens, and the start "
             "token, template and question take %s.",
             r->truncate, rf_grouped(rf_max(limit, 0)).text, rf_grouped(fixed).text);
-    const int64_t front = lead + (r->side == CUT_END ? capacity : r->side == CUT_MIDDLE ? capacity - capacity / 2 : 0);
+    int64_t front = lead; /* the tokens before the cut */
+    if (r->side == CUT_END) front += capacity;
+    if (r->side == CUT_MIDDLE) front += capacity - capacity / 2;
     prompt->cut = prompt->count - limit;
     prompt->count = limit;
     prompt->document -= prompt->cut;
@@ -175,7 +177,8 @@ static rf_status add_request(void *context, const char *id, const rf_request *re
     if ((size_t)prompts->count == r->capacity)
         prompts->at = rf_list_grow(prompts->at, &r->capacity, r->capacity + 1, sizeof *prompts->at);
     if ((size_t)prompts->count == r->capacity) return rf_fail("out of host memory for the requests.");
-    rf_prompt *prompt = memset(&prompts->at[prompts->count++], 0, sizeof *prompt);
+    rf_prompt *prompt = &prompts->at[prompts->count++];
+    memset(prompt, 0, sizeof *prompt);
     snprintf(prompt->id, sizeof prompt->id, "%s", id);
 
     RF_TRY(rf_compose(r->reader, request, r->prefix, prompt));
@@ -229,8 +232,10 @@ rf_status rf_parse_template_kwargs(const char *text, json_t **kwargs) {
 }
 
 static rf_status add_input(reading *r, const rf_input *input) {
-    if (!!input->text + !!input->text_file + !!input->ids_file + !!input->ids + !!input->batch_file > 1)
-        return rf_refuse("give only one input: --prompt, --prompt-file, --ids-file or --batch.");
+    const void *const documents[] = {input->text, input->text_file, input->ids_file, input->ids, input->batch_file};
+    int given = 0;
+    for (size_t i = 0; i < RF_COUNT(documents); i++) given += documents[i] != NULL;
+    if (given > 1) return rf_refuse("give only one input: --prompt, --prompt-file, --ids-file or --batch.");
     if (input->generate < 0 || input->generate > RF_MOST_GENERATED)
         return rf_refuse("--generate must be from 0 to %s, not %d.", rf_grouped(RF_MOST_GENERATED).text,
                          input->generate);

@@ -1,7 +1,12 @@
-/* From what a user gives to token ids. */
+/* From what a user gives to token ids.
+ *
+ * A request has three forms: an rf_input, as the user gave it; an rf_prompt, its token ids; and its blocks on the
+ * ranks, in the pack and the layout of a pass. This folder makes the second from the first, and runtime/pass.c the
+ * third. */
 #ifndef RF_RUNTIME_INPUT_PROMPT_H
 #define RF_RUNTIME_INPUT_PROMPT_H
 
+#include "base/json.h"
 #include "model/checkpoint/config.h"
 #include "model/tokenizer/tokenizer.h"
 #include "ringfill.h"
@@ -25,7 +30,7 @@ typedef struct {
     bool saves;
 } rf_cached_prefix;
 
-enum { RF_ID_BYTES = 256 };
+enum { RF_ID_BYTES = 256, RF_MOST_GENERATED = 1 << 24 };
 
 /* It holds no pointer but `ids`. */
 typedef struct {
@@ -62,5 +67,15 @@ rf_status rf_reader_find_tokenizer(rf_reader *reader);
 /* One request that is not checked against the model. Zero it first, and free prompt->ids after a failure too. */
 rf_status rf_read_prompt(rf_reader *reader, const rf_input *input, const rf_truncation *truncation, rf_prompt *prompt);
 void rf_reader_close(rf_reader *reader);
+
+typedef struct {
+    char text[RF_ID_BYTES];
+} rf_shown;
+
+/* With ? for each control character, so that a message stays on its line. */
+rf_shown rf_shown_id(const char *id);
+
+/* Whether it is a JSON number in [least, most] with no fraction, however it is spelled: 300, 300.0, 3e2. */
+bool rf_is_whole(const json_t *value, double least, double most);
 
 #endif

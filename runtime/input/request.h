@@ -1,4 +1,4 @@
-/* One request, from its document and question to its ids. */
+/* What the files of this folder share on the way from what the user gave to its ids. No other folder needs it. */
 #ifndef RF_RUNTIME_INPUT_REQUEST_H
 #define RF_RUNTIME_INPUT_REQUEST_H
 
@@ -6,9 +6,7 @@
 #include "model/tokenizer/lists.h"
 #include "runtime/input/prompt.h"
 
-enum { RF_MOST_GENERATED = 1 << 24 };
-
-/* It owns nothing. */
+/* An rf_input or a batch file's line, with its files read. It owns nothing. */
 typedef struct {
     const char *name; /* of the document, in messages */
     rf_view text;     /* the document is this or `ids`; the other is NULL, and both may be */
@@ -29,17 +27,17 @@ rf_status rf_compose(rf_reader *reader, const rf_request *request, rf_cached_pre
 rf_status rf_parse_ids(const char *name, const char *text, size_t bytes, rf_encoding *encoding);
 rf_status rf_take_ids(const char *name, const json_t *array, rf_encoding *encoding);
 
-/* Whether it is a JSON number in [least, most] with no fraction, however it is spelled: 300, 300.0, 3e2. */
-bool rf_is_whole(const json_t *value, double least, double most);
-
 /* Refuses what cannot be a request's id. */
 rf_status rf_copy_id(const char *text, size_t bytes, char id[RF_ID_BYTES]);
 
-typedef struct {
-    char text[RF_ID_BYTES];
-} rf_shown;
+/* ---- The --batch file: JSON Lines, a request to a line ---- */
 
-/* With ? for each control character, so that a message stays on its line. */
-rf_shown rf_shown_id(const char *id);
+/* The request and its id are lent for the call. */
+typedef rf_status rf_take_request(void *context, const char *id, const rf_request *request);
+
+/* Hands each request of input->batch_file to `take`, with `defaults` for what its line leaves out. A refusal, `take`'s
+ * too, gives the first bad line's number and cause, and the numbers of the next few. */
+rf_status rf_read_batch_file(const rf_reader *reader, const rf_input *input, const rf_request *defaults,
+                             rf_take_request *take, void *context);
 
 #endif

@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
-#include "runtime/input/request.h"
 #include "runtime/run/job.h"
 
 rf_status rf_cache_open(rf_run_job *job) {

@@ -5,7 +5,6 @@
 #include <xxhash.h>
 
 #include "base/sizes.h"
-#include "runtime/input/request.h"
 #include "runtime/run/job.h"
 
 static const rf_log_format FORMAT = {.first_key = "id", .noun = "a result", .flag = "--results-out"};

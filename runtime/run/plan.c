@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "runtime/input/request.h"
 #include "runtime/run/job.h"
 
 /* Puts a part's tasks after those of the whole. */

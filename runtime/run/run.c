@@ -58,19 +58,21 @@ rf_provenance rf_request_provenance(const rf_run_job *job, int request) {
     return origin;
 }
 
+static const rf_input *inputs_of(const rf_run_options *o) { return o->batch ? o->batch : &o->input; }
+static int input_count(const rf_run_options *o) { return o->batch ? o->batch_count : 1; }
+
 static rf_status read_inputs(rf_run_job *job) {
     const rf_run_options *o = job->options;
     RF_TRY(rf_cache_open(job));
     const rf_cached_prefix prefix = {job->cache.tokens, job->cache.chat, job->cache.ids, .saves = o->kv_out != NULL};
-    return rf_engine_read_prompts(job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1,
-                                  &o->truncation, prefix, &job->prompts);
+    return rf_engine_read_prompts(job->engine, inputs_of(o), input_count(o), &o->truncation, prefix, &job->prompts);
 }
 
 /* On rank 0. */
 static rf_status open_outputs(rf_run_job *job) {
     const rf_run_options *o = job->options;
     rf_guard *guard = &job->guard;
-    RF_TRY(rf_guard_job(guard, job->engine, o->batch ? o->batch : &o->input, o->batch ? o->batch_count : 1));
+    RF_TRY(rf_guard_job(guard, job->engine, inputs_of(o), input_count(o)));
     RF_TRY(rf_guard_input(guard, "--calibration", o->calibration));
     RF_TRY(rf_caches_guard(job, guard));
     RF_TRY(rf_guard_output(guard, "--logits-out", o->logits_out));

@@ -8,7 +8,6 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
-#include "runtime/input/request.h"
 #include "runtime/run/job.h"
 
 typedef struct {

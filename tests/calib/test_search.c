@@ -3,14 +3,14 @@
 #include <stdbool.h>
 
 #include "base/random.h"
-#include "calib/ladder.h"
+#include "calib/candidates.h"
 #include "calib/loss.h"
 #include "tests/unit.h"
 
 enum { LAYERS = 4, CANDIDATES = 5, MIXES = 625, TOKENS = 2048, VOCABULARY = 50000 };
 
-static rf_point total(const rf_point *points, const int *chosen) {
-    rf_point sum = {0, 0};
+static rf_tradeoff total(const rf_tradeoff *points, const int *chosen) {
+    rf_tradeoff sum = {0, 0};
     for (int layer = 0; layer < LAYERS; layer++) {
         sum.error += points[layer * CANDIDATES + chosen[layer]].error;
         sum.work += points[layer * CANDIDATES + chosen[layer]].work / LAYERS;
@@ -18,25 +18,25 @@ static rf_point total(const rf_point *points, const int *chosen) {
     return sum;
 }
 
-static void no_mix_beats_a_rung(void **unused) {
+static void no_mix_beats_a_swap(void **unused) {
     (void)unused;
     for (uint64_t seed = 0; seed < 50; seed++) {
-        rf_point points[LAYERS * CANDIDATES];
-        rf_rung rungs[LAYERS * CANDIDATES];
+        rf_tradeoff points[LAYERS * CANDIDATES];
+        rf_swap swaps[LAYERS * CANDIDATES];
         for (uint64_t i = 0; i < (uint64_t)LAYERS * CANDIDATES; i++)
-            points[i] = i % CANDIDATES == 0 ? (rf_point){0, 1}
-                                            : (rf_point){exp((double)rf_random_normal(seed, 2 * i)),
-                                                         (double)(rf_random_bits(seed, 2 * i + 1) % 1100) / 1000};
-        const int count = rf_ladder(points, LAYERS, CANDIDATES, rungs);
+            points[i] = i % CANDIDATES == 0 ? (rf_tradeoff){0, 1}
+                                            : (rf_tradeoff){exp((double)rf_random_normal(seed, 2 * i)),
+                                                            (double)(rf_random_bits(seed, 2 * i + 1) % 1100) / 1000};
+        const int count = rf_order_swaps(points, LAYERS, CANDIDATES, swaps);
         assert_true(count > 0);
-        for (int climbed = 1; climbed <= count; climbed++) {
+        for (int applied = 1; applied <= count; applied++) {
             int chosen[LAYERS];
-            rf_climb(rungs, climbed, LAYERS, chosen);
-            const rf_point ours = total(points, chosen);
-            assert_true(fabs(ours.work - rungs[climbed - 1].work) < 1e-12);
+            rf_apply_swaps(swaps, applied, LAYERS, chosen);
+            const rf_tradeoff ours = total(points, chosen);
+            assert_true(fabs(ours.work - swaps[applied - 1].work) < 1e-12);
             for (int mix = 0; mix < MIXES; mix++) {
-                const rf_point other = total(points, (int[]){mix % 5, mix / 5 % 5, mix / 25 % 5, mix / 125});
-                assert_false(other.work < ours.work - 1e-12 && (other.error < ours.error || climbed == count));
+                const rf_tradeoff other = total(points, (int[]){mix % 5, mix / 5 % 5, mix / 25 % 5, mix / 125});
+                assert_false(other.work < ours.work - 1e-12 && (other.error < ours.error || applied == count));
             }
         }
     }
@@ -91,7 +91,7 @@ static void a_loss_stands_a_standard_error_above_the_mean(void **unused) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(no_mix_beats_a_rung),
+        cmocka_unit_test(no_mix_beats_a_swap),
         cmocka_unit_test(lost_needles_count_though_perplexity_holds),
         cmocka_unit_test(perplexity_counts_though_needles_hold),
         cmocka_unit_test(a_loss_stands_a_standard_error_above_the_mean),

@@ -109,14 +109,15 @@ static rf_status gather_logits(const rf_pass *pass, bool keep, rf_reply *replies
 }
 
 static rf_status gather_logprobs(const rf_pass *pass, rf_reply *replies) {
-    float *logprobs[RF_MOST_PACKED];
-    for (int s = 0; s < pass->pack.sequence_count; s++) {
-        RF_TRY(RF_NEW(logprobs[s], replies[s].tokens - 1));
+    const int sequences = pass->pack.sequence_count;
+    float *logprobs[RF_MOST_PACKED] = {0};
+    for (int s = 0; s < sequences; s++) {
+        RF_TRY(RF_NEW(logprobs[s], pass->pack.sequences[s].tokens - 1));
         replies[s].logprobs = logprobs[s];
     }
     RF_TRY(rf_prefill_logprobs(&pass->prefill, logprobs));
-    for (int s = 0; s < pass->pack.sequence_count; s++) {
-        const int64_t predicted = replies[s].tokens - 1;
+    for (int s = 0; s < sequences; s++) {
+        const int64_t predicted = pass->pack.sequences[s].tokens - 1;
         RF_TRY(rf_group_merge(&pass->group, logprobs[s], (size_t)predicted * sizeof(float)));
         double sum = 0;
         for (int64_t i = 0; i < predicted; i++) sum += logprobs[s][i];

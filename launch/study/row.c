@@ -6,10 +6,6 @@
 #include "base/sizes.h"
 #include "base/text.h"
 
-#include <math.h>
-
-#include "base/sizes.h"
-
 const char *const rf_scaling_names[] = {"strong", "weak-tokens", "weak-work", NULL};
 
 static const char *const statuses[] = {"ok", "too-long", "no-memory", NULL};

@@ -89,9 +89,12 @@ static void read_messages(worker *w, bool wait) {
 
 /* ---- What a task adds to its pass ---- */
 
+static bool told_to_stop(const rf_run_job *job) { return job->options->stop && *job->options->stop; }
+
 static rf_status open_caches(void *context, rf_pass *pass) {
     worker *w = context;
-    return rf_cache_writer_open(w->job, pass, &w->writer);
+    if (told_to_stop(w->job)) return RF_STOPPED; /* while it waited for the task's other ranks */
+    return w->job->options->kv_out ? rf_cache_writer_open(w->job, pass, &w->writer) : RF_OK;
 }
 
 static rf_status save_layer(void *context, const rf_prefill *prefill, int layer) {
@@ -127,7 +130,7 @@ static rf_pass_options pass_of(worker *w, const rf_task *task) {
         .sparsity = &rf_request_method(job, job->batch_plan.sequences[task->first].request)->sparsity,
         .cache = job->cache.file ? &job->cache : NULL,
         .keep_logits = !job->batch || o->keep_logits || o->logits_out,
-        .hooks = {.before = o->kv_out ? open_caches : NULL,
+        .hooks = {.before = open_caches,
                   .observer = {.layer_done = o->kv_out ? save_layer : NULL, .progress = between_layers, .context = w},
                   .after = generate_and_save}};
 }
@@ -146,7 +149,7 @@ static void begin_task(worker *w, const rf_task *task, const rf_group *group) {
     rf_run_job *job = w->job;
     w->task = task;
     w->saved = true;
-    if (job->options->stop && *job->options->stop) w->halted = true;
+    if (told_to_stop(job)) w->halted = true;
 
     const double arrival = rf_now();
     rf_engine_require(job->engine, rf_group_share(group, &w->halted, sizeof w->halted));

@@ -13,7 +13,7 @@ rf_origin rf_origin_of(const rf_engine *engine) {
     const rf_provenance model = rf_checkpoint_provenance(engine->model);
     return (rf_origin){.weights = engine->model->stored ? "checkpoint" : "synthetic",
                        .fingerprint = model.fingerprint,
-                       .weights_hash = model.weights_hash ? model.weights_hash : "",
+                       .weights_hash = model.weights_hash && engine->model->stored ? model.weights_hash : "",
                        .rope = model.rope_scaling ? model.rope_scaling : "",
                        .hardware = strstr(engine->device->name, "emulated") ? "emulated" : "real",
                        .dtype = rf_dtype_name(engine->device->dtype),

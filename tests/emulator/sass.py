@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 PRODUCT = r"HGMMA|HMMA"
 WAIT = r"BAR\.(SYNC|RED)|SYNCS\.PHASECHK"  # for another warp, or for a copy
-COPY = r"LDGSTS"
-KEPT = rf"{PRODUCT}|{WAIT}|{COPY}|F2FP"  # the last rounds the weights
+SIGNAL = r"SYNCS\.ARRIVE"
+KEPT = rf"{PRODUCT}|{WAIT}|{SIGNAL}|LDGSTS|F2FP"  # the last two copy, and round the weights
 
 
 @dataclass
@@ -32,6 +32,10 @@ class Function:
             yield int(line.split()[-1], 16) // 16
         if (self.predicated[at] or not re.match(r"EXIT|BRA 0x|BPT", line)) and at + 1 < len(self.code):
             yield at + 1
+
+    def spins(self, at: int) -> bool:
+        """Whether the next instruction may branch straight back, as it does to try a wait again."""
+        return any(at - 2 <= target <= at for target in self.successors(at + 1))
 
 
 def count(lines: list[str], pattern: str) -> int:
@@ -66,7 +70,8 @@ def shortest_path(function: Function, first: int, last: int, wanted: str, shunne
     for at in range(first, last):
         if at not in best or re.match(shunned, function.code[at]):
             continue
-        step = (best[at][0] - bool(re.match(wanted, function.code[at])), best[at][1] + 1, at)
+        gain = bool(re.match(wanted, function.code[at])) and not function.spins(at)
+        step = (best[at][0] - gain, best[at][1] + 1, at)
         for after in function.successors(at):
             if at < after <= last:
                 best[after] = min(best.get(after, step), step)
@@ -101,7 +106,9 @@ def kept_path(function: Function, dim: int) -> list[str]:
 
 def dropped_path(function: Function, dim: int) -> list[str]:
     """Empty if the main loop cannot drop a tile."""
-    return shortest_path(function, *main_loop(function, dim), WAIT, r"MUFU\.EX2|LDSM\.16\.MT|HGMMA.*tnspB")
+    return shortest_path(
+        function, *main_loop(function, dim), f"{WAIT}|{SIGNAL}", r"MUFU\.EX2|LDSM\.16\.MT|HGMMA.*tnspB"
+    )
 
 
 def describe_cost(function: Function, dim: int) -> str:

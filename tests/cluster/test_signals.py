@@ -10,7 +10,10 @@ AS_SHIPPED = {"OMPI_MCA_odls_base_sigkill_timeout": 1}  # between mpirun's SIGTE
 
 
 def assert_untouched(out):
-    assert list(out.parent.iterdir()) == [out] and out.read_text() == "old"
+    """All that may lie beside it is the work that a calibration keeps, to go on from."""
+    beside = [path.name for path in out.parent.iterdir() if path != out]
+    assert [name for name in beside if not name.startswith("unfinished-") or name.endswith(".part")] == []
+    assert out.read_text() == "old"
 
 
 @pytest.fixture

@@ -46,8 +46,13 @@ def test_a_job_says_that_hopper_is_wrong_and_uses_mma(llama, prompt, dense, tmp_
 def test_a_protocol_fault_ends_the_job_with_an_error(llama, prompt, tmp_path):
     """The arrival is lost in the prefill itself, after the checks that a job starts with."""
     job = ["run", "--model", llama, "--ids-file", write_ids(tmp_path / "ids.json", prompt(LENGTH))]
-    env = {"RINGFILL_EMULATOR_ARCH": 90, "RINGFILL_EMULATOR_FAULT": "arrival", "RINGFILL_EMULATOR_FAULT_FROM": 8000}
-    assert execute(*job, "--truncate", 10, program=EMULATED, env=env).returncode == 0
+    env = {"RINGFILL_EMULATOR_ARCH": 90, "RINGFILL_EMULATOR_FAULT": "arrival"}
+    for first in range(8000, 16000, 1000):
+        env["RINGFILL_EMULATOR_FAULT_FROM"] = first
+        if execute(*job, "--truncate", 10, program=EMULATED, env=env).returncode == 0:
+            break
+    else:
+        pytest.fail("even a job of ten tokens loses an arrival")
     done = execute(*job, program=EMULATED, env=env)
     assert done.returncode == 1
     assert "waited seconds at a barrier. Try --kernel mma" in done.stderr

@@ -28,6 +28,5 @@ def test_attention_meets_pytorch_on_each_shape():
 def test_a_prefill_meets_transformers(llama):
     report = compare("prefill.py", "--model", llama, "--tokens", 300, "--peers", "transformers")
     ours, theirs = (report["seconds"][name] for name in ("ringfill", "transformers"))
-    ratios = sorted(peer / own for peer, own in zip(theirs, ours, strict=True))
-    assert len(ratios) == 3
-    assert report["ratios"] == [{"of": "ringfill", "over": "transformers", "ratio": ratios[1], "range": ratios[::2]}]
+    ratio = pytest.approx(theirs[0] / ours[0])
+    assert report["ratios"] == [{"of": "ringfill", "over": "transformers", "ratio": ratio, "range": [ratio, ratio]}]

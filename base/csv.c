@@ -27,7 +27,10 @@ void rf_csv_put_text(FILE *stream, const char *text) {
 }
 
 /* The length of the line end that starts here, or 0. */
-static int line_end(const char *c) { return c[0] == '\r' && c[1] == '\n' ? 2 : c[0] == '\r' || c[0] == '\n'; }
+static int line_end(const char *c) {
+    if (c[0] == '\r' && c[1] == '\n') return 2;
+    return c[0] == '\r' || c[0] == '\n' ? 1 : 0;
+}
 
 int rf_csv_skip_line(rf_csv *csv) {
     int cells = 0;
@@ -42,39 +45,49 @@ int rf_csv_skip_line(rf_csv *csv) {
     return cells;
 }
 
-/* Copies a cell to *to, and stops at the separator or the line end that follows it. */
-static rf_status copy_cell(rf_csv *csv, char **to) {
+/* Copies a cell to *end, moves *end past it, and stops at the separator or the line end that follows it. */
+static rf_status copy_cell(rf_csv *csv, char **end) {
     const char *from = csv->next + strspn(csv->next, " ");
+    char *to = *end;
+
+    /* Inside quotation marks anything is text, and two of them stand for one. */
     if (*from == '"') {
-        for (from++; *from != '"' || from[1] == '"'; from += *from == '"' ? 2 : 1) {
+        from++;
+        while (from[0] != '"' || from[1] == '"') {
             if (!*from)
                 return rf_refuse("%s, line %d: a quotation mark is never closed. If the row was cut short, remove it.",
                                  csv->name, csv->line);
-            csv->lines_read += line_end(from) == 1;
-            *(*to)++ = *from;
+            if (line_end(from) == 1) csv->lines_read++; /* a CRLF counts at its LF */
+            *to++ = *from;
+            from += *from == '"' ? 2 : 1;
         }
         from++;
     }
-    while (*from && *from != csv->separator && !line_end(from)) *(*to)++ = *from++;
+
+    while (*from && *from != csv->separator && !line_end(from)) *to++ = *from++;
     csv->next = from;
+    *end = to;
     return RF_OK;
 }
 
-static char *bare(char *cell, char *end) {
+/* Ends a cell with a NUL, and returns its text without the spaces round it or the apostrophe of rf_csv_put_text. */
+static char *trim_cell(char *cell, char *end) {
     while (end > cell && end[-1] == ' ') end--;
     *end = '\0';
     cell += strspn(cell, " ");
     if (strcmp(cell, MISSING) == 0) return end;
-    return cell + (cell[0] == '\'' && needs_apostrophe(cell + 1));
+    return cell[0] == '\'' && needs_apostrophe(cell + 1) ? cell + 1 : cell;
 }
 
 rf_status rf_csv_next(rf_csv *csv) {
     char *to = csv->buffer;
-    csv->line = ++csv->lines_read;
+    csv->lines_read++;
+    csv->line = csv->lines_read;
     for (csv->count = 0; csv->count < RF_CSV_CELLS; csv->next++) {
         char *cell = to;
         RF_TRY(copy_cell(csv, &to));
-        csv->cells[csv->count++] = bare(cell, to++);
+        csv->cells[csv->count++] = trim_cell(cell, to);
+        to++; /* past the NUL */
         if (*csv->next == csv->separator) continue;
         csv->end = csv->next;
         csv->next += line_end(csv->next);
@@ -84,6 +97,7 @@ rf_status rf_csv_next(rf_csv *csv) {
 }
 
 rf_status rf_csv_number(rf_csv *csv, const char *column, const char *cell, bool whole, double *value, bool *percent) {
+    /* strtod reads a copy, with a point for either decimal mark. */
     char text[64];
     const bool fits = snprintf(text, sizeof text, "%s", cell) < (int)sizeof text;
     char *mark = strpbrk(text, ".,");

@@ -16,6 +16,7 @@ typedef union {
 
 static float from_bf16(uint16_t half) { return (word){.bits = (uint32_t)half << 16}.value; }
 
+/* Adding just under half of the last place, and its own lowest bit, rounds to nearest even. */
 static uint16_t to_bf16(float value) {
     const uint32_t bits = (word){value}.bits;
     return isnan(value) ? 0x7fc0 : (uint16_t)((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
@@ -29,6 +30,7 @@ static float from_fp16(uint16_t half) {
     return (word){.bits = plain.bits | (half & 0x8000U) << 16}.value;
 }
 
+/* In turn: NaN, what rounds to infinity, subnormals, and the rest, which get fp16's bias and round as in to_bf16. */
 static uint16_t to_fp16(float value) {
     const uint32_t sign = ((word){value}.bits >> 16) & 0x8000;
     const word size = {fabsf(value)};

@@ -177,14 +177,19 @@ rf_status rf_write_file(const char *path, const void *data, size_t bytes) {
 
 rf_status rf_append_lines(int file, const char *path, const char *lines, size_t bytes) {
     const off_t end = lseek(file, 0, SEEK_END);
+
+    /* End a last line that has no newline, and then write until all is out. */
     char last = '\n';
     ssize_t written = end > 0 ? pread(file, &last, 1, end - 1) : 1;
     if (written > 0 && last != '\n') written = write(file, "\n", 1);
     for (size_t done = 0; done < bytes && written > 0; done += (size_t)written)
         written = write(file, lines + done, bytes - done);
     if (written > 0) return RF_OK;
-    const int error = errno;
-    return rf_fail("cannot write %s: %s.", path, strerror(ftruncate(file, end) == 0 ? error : errno));
+
+    /* Take back what was written. */
+    int error = errno;
+    if (ftruncate(file, end) != 0) error = errno;
+    return rf_fail("cannot write %s: %s.", path, strerror(error));
 }
 
 rf_status rf_check_writable(const char *path) {

@@ -79,6 +79,8 @@ static rf_status take_header(table_file *file, rf_table *table, const char *star
     if (!file->table && 2 * file->title_cells > csv->count)
         return rf_refuse("%s, line %d is no title, but the first header is in line %d. Mend the header above it.",
                          csv->name, file->title_line, csv->line);
+
+    /* Find each of the format's columns among the cells. */
     for (int i = 0; i < csv->count; i++) file->columns[i] = NULL;
     for (const rf_column *column = table->format->columns; column->name; column++) {
         const int found = cells_named(csv, column->name);
@@ -89,6 +91,7 @@ static rf_status take_header(table_file *file, rf_table *table, const char *star
         for (int i = 0; i < csv->count; i++)
             if (strcmp(csv->cells[i], column->name) == 0) file->columns[i] = column;
     }
+
     file->table = table;
     file->header = start;
     file->crlf = csv->next - csv->end == 2;
@@ -192,7 +195,7 @@ static rf_status take_line(table_file *file, rf_table *tables, int count) {
     return take_row(file);
 }
 
-static rf_status refuse_stranger(const table_file *file, const rf_table *tables, int count) {
+static rf_status refuse_other_format(const table_file *file, const rf_table *tables, int count) {
     const char *name = file->csv.name;
     const char *start = file->text + strspn(file->text, " \r\n");
     if (!*start) return rf_refuse("%s is empty.", name);
@@ -215,7 +218,7 @@ static rf_status read_file(table_file *file, const char *path, const char *encod
     drop_byte_order_marks(file->text, bytes);
     RF_TRY(RF_NEW(file->csv.buffer, bytes + 1));
     for (file->csv.next = file->text; *file->csv.next;) RF_TRY(take_line(file, tables, count));
-    return file->table ? RF_OK : refuse_stranger(file, tables, count);
+    return file->table ? RF_OK : refuse_other_format(file, tables, count);
 }
 
 static void close_file(table_file *file) {

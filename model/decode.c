@@ -11,7 +11,7 @@ typedef struct {
     const rf_prefill *p;
     const rf_pack *pack;
     bool leads;
-    int later_blocks; /* those of generated tokens, which the leader holds */
+    int generated_blocks; /* those of generated tokens, which the leader holds */
 
     /* On the host. */
     int32_t *ids, *positions; /* [sequences]; the position of a finished one is -1 */
@@ -34,44 +34,52 @@ static size_t partial_bytes(const decoding *d) {
 static int rows_kept(const rf_sequence *sequence) { return (int)rf_max(sequence->generate - 1, 0); }
 
 /* The rows of generated tokens end each layer's keys and values. */
-static int first_later_row(const decoding *d) { return (int)d->p->space.kv.rows - d->pack->generated; }
+static int first_generated_row(const decoding *d) { return (int)d->p->space.kv.rows - d->pack->generated; }
 
 typedef struct {
     rf_block *at;
     int count;
-} holding;
+} held_blocks;
 
 /* The own blocks of the prompt that were alive in a layer. */
-static holding held_in(const rf_prefill *p, int layer) {
+static held_blocks held_in(const rf_prefill *p, int layer) {
     for (const rf_cut *cut = p->cuts; cut < p->cuts + p->cut_count; cut++)
-        if (layer <= cut->layer) return (holding){cut->own_before, cut->blocks_before};
-    return (holding){p->space.own, p->route->own_blocks};
+        if (layer <= cut->layer) return (held_blocks){cut->own_before, cut->blocks_before};
+    return (held_blocks){p->space.own, p->route->own_blocks};
 }
 
 /* Each sequence has a run of rows for its tokens to come. The mask hides those that are not yet written. */
-static rf_status list_later_blocks(decoding *d) {
+static rf_status list_generated_blocks(decoding *d) {
     const rf_prefill *p = d->p;
-    for (int s = 0, row = first_later_row(d); s < d->pack->sequence_count; s++) {
+    int row = first_generated_row(d);
+    for (int s = 0; s < d->pack->sequence_count; s++) {
         const rf_sequence *sequence = &d->pack->sequences[s];
-        for (int done = 0, rows = 0; done < rows_kept(sequence); done += rows, row += rows) {
-            rows = (int)rf_min(RF_BLOCK_ROWS, rows_kept(sequence) - done);
-            d->blocks[d->later_blocks++] = (rf_block){s, d->pack->cached + sequence->tokens + done, rows, row, 0};
+        for (int done = 0; done < rows_kept(sequence); done += RF_BLOCK_ROWS) {
+            const int rows = (int)rf_min(RF_BLOCK_ROWS, rows_kept(sequence) - done);
+            d->blocks[d->generated_blocks++] = (rf_block){s, d->pack->cached + sequence->tokens + done, rows, row, 0};
+            row += rows;
         }
     }
+
+    /* They follow the prompt's blocks in the device's table, of which there is one more after each cut. */
     for (int cuts = 0; cuts <= p->cut_count; cuts++) {
-        const holding own = held_in(p, cuts > 0 ? p->cuts[cuts - 1].layer + 1 : 0);
+        const held_blocks own = held_in(p, cuts > 0 ? p->cuts[cuts - 1].layer + 1 : 0);
         RF_TRY(p->device->ops->upload(p->device, own.at + own.count, d->blocks,
-                                      (size_t)d->later_blocks * sizeof(rf_block)));
+                                      (size_t)d->generated_blocks * sizeof(rf_block)));
     }
     return RF_OK;
 }
 
+/* Copies the step's keys and values to each sequence's next row. */
 static rf_status keep_keys(const decoding *d, int layer) {
     const rf_workspace *space = &d->p->space;
     const size_t bytes = rf_kv_row_bytes(d->p->config, space->kv.dtype);
-    for (int s = 0, row = first_later_row(d); s < d->pack->sequence_count; row += rows_kept(&d->pack->sequences[s++])) {
+    int next_run = first_generated_row(d);
+    for (int s = 0; s < d->pack->sequence_count; s++) {
+        const int row = next_run + d->task->answers[s].count - 1;
+        next_run += rows_kept(&d->pack->sequences[s]);
         if (d->positions[s] < 0) continue;
-        const rf_tensor to = rf_rows(rf_layer_kv(space, layer), row + d->task->answers[s].count - 1, 1);
+        const rf_tensor to = rf_rows(rf_layer_kv(space, layer), row, 1);
         RF_TRY(d->p->device->ops->copy(d->p->device, RF_COMPUTE, to.data, rf_rows(space->step_kv, s, 1).data, bytes));
     }
     return RF_OK;
@@ -102,7 +110,7 @@ static rf_status attend(const decoding *d, int layer) {
     const rf_workspace *space = &d->p->space;
     const int dim = d->p->config->head_dim, ring_size = d->task->group->ring_size;
     const rf_tensor kv = rf_layer_kv(space, layer);
-    const holding own = held_in(d->p, layer);
+    const held_blocks own = held_in(d->p, layer);
     const rf_decoding call = {
         .head_dim = dim,
         .scale = 1 / sqrtf((float)dim),
@@ -111,7 +119,7 @@ static rf_status attend(const decoding *d, int layer) {
         .k = rf_split_heads(rf_keys(kv), dim),
         .v = rf_split_heads(rf_values(kv), dim),
         .positions = space->step.positions,
-        .keys = {own.at, own.count + d->later_blocks},
+        .keys = {own.at, own.count + d->generated_blocks},
         .partial = space->partials,
         .scratch = space->scratch,
     };
@@ -180,8 +188,12 @@ static rf_status take_step(const decoding *d) {
     const rf_prefill *p = d->p;
     const size_t column = (size_t)d->pack->sequence_count * sizeof(int32_t);
     RF_TRY(p->device->ops->upload(p->device, p->space.step.positions, d->positions, column));
-    if (d->leads) RF_TRY(lead(d));
-    for (int layer = 0; !d->leads && layer < p->config->layers; layer++) RF_TRY(attend(d, layer));
+    if (d->leads) {
+        RF_TRY(lead(d));
+    } else {
+        for (int layer = 0; layer < p->config->layers; layer++) RF_TRY(attend(d, layer));
+    }
+
     RF_TRY(rf_group_broadcast(d->task->group, d->task->leader, d->ids, column));
     for (int s = 0; s < d->pack->sequence_count; s++) {
         rf_answer *answer = &d->task->answers[s];
@@ -219,7 +231,7 @@ static rf_status decode(decoding *d) {
 
     RF_TRY(RF_NEW(d->queries, query_bytes(d)));
     RF_TRY(RF_NEW(d->partials, (size_t)d->task->group->ring_size * partial_bytes(d)));
-    if (d->leads) RF_TRY(list_later_blocks(d));
+    if (d->leads) RF_TRY(list_generated_blocks(d));
     while (prepare_step(d)) {
         RF_TRY(take_step(d));
         RF_TRY(d->task->stepped(d->task->context));
@@ -229,8 +241,10 @@ static rf_status decode(decoding *d) {
 
 rf_status rf_decode(const rf_decode_job *decoder) {
     const rf_route *route = decoder->prefill->route;
-    decoding d = {decoder, decoder->prefill, route->pack, decoder->group->ring_rank == decoder->leader,
-                  .later_blocks = 0};
+    decoding d = {.task = decoder,
+                  .p = decoder->prefill,
+                  .pack = route->pack,
+                  .leads = decoder->group->ring_rank == decoder->leader};
     const rf_status status = decode(&d);
     free(d.ids);
     free(d.positions);

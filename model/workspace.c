@@ -35,13 +35,17 @@ static bool uses(const rf_workspace_shape *shape, rf_kind kind) {
 static void carve_keys(rf_arena *arena, const rf_config *config, const rf_workspace_shape *shape, rf_workspace *space) {
     const int64_t width = (int64_t)2 * config->kv_heads * config->head_dim;
     const bool decodes = shape->generated > 0, prunes = uses(shape, RF_PRUNER);
+
+    /* Decoding needs every layer's keys. A prefill alone uses one layer's rows again and again. */
     const int64_t rows = (prunes ? shape->own_blocks * RF_BLOCK_ROWS : shape->own_rows) + shape->generated;
     space->kv = rf_arena_matrix(arena, shape->dtype, decodes ? config->layers * rows : rows, width);
     space->kv.rows = rows;
     space->rows_between_layers = decodes ? rows : 0;
     space->cache_end = rf_arena_matrix(arena, shape->dtype, shape->cached % RF_BLOCK_ROWS, width);
-    const int later_blocks = decodes ? shape->generated / RF_BLOCK_ROWS + shape->sequences : 0;
-    space->own_capacity = shape->own_blocks + later_blocks;
+
+    /* The tables of blocks: a pruner starts another of the own ones at each cut. */
+    const int generated_blocks = decodes ? shape->generated / RF_BLOCK_ROWS + shape->sequences : 0;
+    space->own_capacity = shape->own_blocks + generated_blocks;
     space->own = rf_arena_take(arena, (size_t)space->own_capacity * (prunes ? 1 + RF_MOST_CUTS : 1) * sizeof(rf_block));
     space->visits = rf_arena_take(arena, (size_t)shape->blocks * sizeof(rf_block));
     if (shape->ring_size > 1)
@@ -61,6 +65,8 @@ static void carve_step(rf_arena *arena, const rf_config *config, const rf_worksp
 static void carve_methods(rf_arena *arena, const rf_config *config, const rf_workspace_shape *shape,
                           rf_workspace *space) {
     const rf_method_shape sizes = {shape->dtype, shape->ring_size, shape->longest, shape->own_blocks};
+
+    /* The methods take turns with one scratch. */
     size_t scratch = 0;
     for (int i = 0; rf_methods[i]; i++) {
         const rf_method *method = rf_methods[i];
@@ -68,6 +74,8 @@ static void carve_methods(rf_arena *arena, const rf_config *config, const rf_wor
         if (method->scratch_bytes)
             scratch = (size_t)rf_max((int64_t)scratch, (int64_t)method->scratch_bytes(config, &sizes));
     }
+
+    /* A list has a bit for each tile, in a row for each query block and head. */
     space->list_words = (int)rf_ceil_div(rf_ceil_div(shape->longest, RF_BLOCK_ROWS) * RF_TILES_PER_BLOCK, 32);
     const int64_t words = (int64_t)(shape->own_blocks - shape->cached_blocks) * config->heads * space->list_words;
     if (uses(shape, RF_SELECTOR)) space->list = rf_arena_take(arena, (size_t)words * sizeof(uint32_t));
@@ -80,6 +88,8 @@ size_t rf_workspace_carve(const rf_config *config, const rf_workspace_shape *sha
     const int64_t rows = shape->own_rows - shape->cached_blocks * RF_BLOCK_ROWS;
     const int query_blocks = shape->own_blocks - shape->cached_blocks;
     const int64_t endings = shape->generated > 0 ? shape->sequences : rf_min(query_blocks, shape->sequences);
+
+    /* What every prefill needs. */
     *space = (rf_workspace){.tokens = carve_activations(&arena, config, shape->dtype, rows)};
     carve_keys(&arena, config, shape, space);
     space->last_logits = rf_arena_matrix(&arena, RF_F32, endings, config->vocabulary);
@@ -87,6 +97,7 @@ size_t rf_workspace_carve(const rf_config *config, const rf_workspace_shape *sha
     space->queries = rf_arena_take(&arena, (size_t)query_blocks * sizeof(rf_block));
     space->counts = rf_arena_take(&arena, sizeof(rf_tile_counts));
 
+    /* What only some do. */
     if (shape->ring_size > 1)
         space->state = rf_arena_take(&arena, rf_attention_state_bytes(query_blocks, config->heads, config->head_dim));
     if (shape->generated > 0) carve_step(&arena, config, shape, space);

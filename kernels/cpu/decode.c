@@ -1,3 +1,4 @@
+/* Attention for one new token of each sequence. The threads split the keys, and then merge their partial results. */
 #include <math.h>
 #include <string.h>
 

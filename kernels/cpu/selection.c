@@ -124,10 +124,11 @@ static void list_row(const rf_ranking *call, int block, int head, uint64_t *rank
         if (!marks || rf_marked(marks, position, tile)) ranks[count++] = rf_rank_of(bits, tile);
     }
 
+    /* List the band, and then all the marked tiles or, without marks, those that are not dropped. */
     uint32_t *list = call->list + ((int64_t)block * call->heads + head) * call->words;
     for (int word = 0; word < call->words; word++) list[word] = rf_band_word(call->band, position, word);
-    for (int i = marks ? 0 : drop_worst(ranks, count, call->by_mass ? scores : NULL, among.allowance); i < count; i++)
-        list[(uint32_t)ranks[i] / 32] |= 1U << ranks[i] % 32;
+    const int dropped = marks ? 0 : drop_worst(ranks, count, call->by_mass ? scores : NULL, among.allowance);
+    for (int i = dropped; i < count; i++) list[(uint32_t)ranks[i] / 32] |= 1U << ranks[i] % 32;
 }
 
 rf_status rf_cpu_list_best(rf_device *device, const rf_ranking *call) {

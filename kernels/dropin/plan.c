@@ -16,6 +16,8 @@ static rf_sequences sequences_at(int count, int64_t position, int rows) {
 static void place(const rf_flash_call *r, int sequences, rf_flash_plan *plan) {
     /* Only the gate cares where the keys are. Without it, they make room for the queries that come before them. */
     const int64_t first_key = r->thresholds ? r->first_position : rf_max(r->queries - r->keys, 0);
+
+    /* `own` is where causal queries would start. Moving them on shows them later keys, and at `past_all` every one. */
     const int64_t own = first_key + r->keys - r->queries;
     const int64_t past_all = rf_round_up(first_key + r->keys, RF_BLOCK_ROWS);
     int64_t first_query = own;

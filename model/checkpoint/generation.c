@@ -50,7 +50,8 @@ static bool push(rf_token_list *list, int32_t token) {
 
 static bool add_token(rf_token_list *list, const json_t *value) {
     const double id = json_number_value(value);
-    return json_is_number(value) && id >= 0 && id <= INT32_MAX && id == floor(id) && push(list, (int32_t)id);
+    if (!json_is_number(value) || id < 0 || id > INT32_MAX || id != floor(id)) return false;
+    return push(list, (int32_t)id);
 }
 
 static bool add_tokens(rf_token_list *list, const json_t *ids) {
@@ -176,7 +177,8 @@ static void penalize_repeats(score_row scores, rf_history history, const float *
 int32_t rf_choose_token(const rf_generation *g, rf_history history, const float *logits, int vocabulary,
                         float *scores) {
     if (rf_best_token(logits, vocabulary) == RF_NO_TOKEN) return RF_NO_TOKEN;
-    const score_row row = {memcpy(scores, logits, (size_t)vocabulary * sizeof *scores), vocabulary};
+    memcpy(scores, logits, (size_t)vocabulary * sizeof *scores);
+    const score_row row = {scores, vocabulary};
     const int ngram = g->no_repeat_ngram_size;
 
     if (g->repetition_penalty != 1) penalize_repeats(row, history, logits, (float)g->repetition_penalty);

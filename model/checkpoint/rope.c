@@ -1,3 +1,4 @@
+/* RoPE's frequencies, from any spelling of its settings. */
 #include "model/checkpoint/config.h"
 
 #include <limits.h>
@@ -86,6 +87,8 @@ static rf_status scale_yarn(const scaling *how, rf_config *config) {
     RF_TRY(yarn_option(how, "beta_slow", &slow));
     RF_TRY(rf_setting_flag(how->settings, "truncate", &whole_pairs));
     if (fast < slow) return rf_refuse("%s: beta_fast must not be less than beta_slow.", how->settings.source);
+
+    /* Pairs up to `first` are left alone, those from `last` on are slowed in full, and a ramp joins them. */
     double first = pair_that_turns(fast, how, config->head_dim), last = pair_that_turns(slow, how, config->head_dim);
     first = fmax(whole_pairs ? floor(first) : first, 0);
     last = fmin(whole_pairs ? ceil(last) : last, config->head_dim - 1);
@@ -113,8 +116,11 @@ static const rope_kind kinds[] = {
 };
 
 static rf_status find_kind(const char *source, const char *name, const rope_kind **kind) {
-    for (*kind = kinds; *kind < kinds + RF_COUNT(kinds); ++*kind)
-        if (strcmp(name, (*kind)->name) == 0) return RF_OK;
+    for (size_t i = 0; i < RF_COUNT(kinds); i++) {
+        if (strcmp(name, kinds[i].name) != 0) continue;
+        *kind = &kinds[i];
+        return RF_OK;
+    }
     return rf_refuse("%s: RoPE of type '%.80s' is not supported, only default, linear, llama3 and yarn.", source, name);
 }
 

@@ -22,10 +22,13 @@ static size_t lay_out(const rf_config *config, rf_dtype dtype, const rf_stored_t
     for (int i = 0; i < rf_part_count(config); i++) {
         const rf_part part = rf_part_at(config, i);
         if (part.kind == RF_ABSENT) continue;
-        const rf_tensor place =
-            mapped && part.kind == RF_MATRIX
-                ? rf_matrix((void *)mapped[i].data, mapped[i].dtype, part.rows, part.cols)
-                : rf_arena_matrix(&arena, part.kind == RF_MATRIX ? dtype : RF_F32, part.rows, part.cols);
+        rf_tensor place;
+        if (part.kind != RF_MATRIX)
+            place = rf_arena_matrix(&arena, RF_F32, part.rows, part.cols);
+        else if (mapped)
+            place = rf_matrix((void *)mapped[i].data, mapped[i].dtype, part.rows, part.cols);
+        else
+            place = rf_arena_matrix(&arena, dtype, part.rows, part.cols);
         if (parts) parts[i] = place;
     }
     return arena.used;
@@ -100,6 +103,8 @@ static rf_status load_parts(loader *load, rf_weights *weights) {
     if (!device->on_host)
         RF_TRY(
             rf_device_alloc(device, RF_PINNED_MEMORY, (size_t)rf_min((int64_t)bytes, STAGING_BYTES), &load->staging));
+
+    /* Place every part, and then fill those that do not stay mapped. */
     lay_out(config, dtype, mapped, weights->buffer.data, load->parts);
     name_parts(config, load->parts, weights);
     for (int i = 0; i < rf_part_count(config); i++) {

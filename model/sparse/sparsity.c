@@ -127,9 +127,12 @@ rf_status rf_sparsity_prune(const char *spec, rf_sparsity *sparsity) {
 static void describe_choice(const rf_choice *choice, rf_sparsity_name *name) {
     const rf_method *method = rf_method_of(choice);
     APPEND(name, "%s%s", name->text[0] ? "+" : "", method->name);
-    for (int i = 0, shown = 0; i < RF_MOST_KEYS && method->keys[i].name; i++)
-        if (choice->keys[i] != 0 || method->keys[i].fallback != 0)
-            APPEND(name, "%c%s=%.10g", shown++ ? ',' : ':', method->keys[i].name, choice->keys[i]);
+    char separator = ':';
+    for (int i = 0; i < RF_MOST_KEYS && method->keys[i].name; i++) {
+        if (choice->keys[i] == 0 && method->keys[i].fallback == 0) continue;
+        APPEND(name, "%c%s=%.10g", separator, method->keys[i].name, choice->keys[i]);
+        separator = ',';
+    }
 }
 
 static rf_sparsity_name describe(const rf_mix *mix, const char *otherwise) {

@@ -63,6 +63,7 @@ static rf_status add(rf_added *added, const rf_vocabulary *vocabulary, const jso
     RF_TRY(rf_read_flag(entry, "lstrip", &token.lstrip));
     RF_TRY(rf_read_flag(entry, "rstrip", &token.rstrip));
 
+    /* It keeps the id that it has here or in the vocabulary, or else takes the next. */
     rf_added_token *known = by_text(added, token.text);
     token.id = known ? known->id : rf_vocabulary_id(vocabulary, token.text);
     if (token.id < 0) token.id = added->next_id;
@@ -188,6 +189,8 @@ void rf_added_next(const rf_added *added, rf_added_search *search, rf_view *befo
         /* A token made of spaces can lie within those that the token before it took. */
         if (token->lstrip && to <= taken) continue;
         if (token->rstrip && to < taken) to = taken;
+
+        /* It takes the spaces beside it, if its flags say so. */
         while (token->lstrip && from > taken && rf_is_space(rf_char_at(text, rf_char_before(text, from))))
             from = rf_char_before(text, from);
         while (token->rstrip && to < text.bytes && rf_is_space(rf_char_at(text, to))) to += rf_char_bytes(text.at[to]);

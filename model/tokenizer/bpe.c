@@ -18,7 +18,6 @@ static int32_t *token_slot(const rf_vocabulary *vocabulary, rf_view text) {
 
 int32_t rf_vocabulary_id(const rf_vocabulary *vocabulary, rf_view text) { return *token_slot(vocabulary, text); }
 
-/* As with every stage: start from a zeroed struct, and free it even after a failure. */
 static rf_status vocabulary_read(rf_vocabulary *vocabulary, json_t *vocab) {
     if (json_object_size(vocab) == 0) return rf_refuse("the model's vocab must be an object of tokens and their ids.");
     const char *key = NULL;
@@ -110,6 +109,8 @@ static void offer(const rf_merges *merges, rf_merge_scratch *scratch, int32_t pl
     rf_symbol *symbols = scratch->symbols.at, *symbol = &symbols[place];
     symbol->rank = symbol->next < 0 ? 0 : merge_slot(merges, symbol->id, symbols[symbol->next].id)->rank;
     if (symbol->rank == 0) return;
+
+    /* Push it on the heap. */
     const uint64_t key = (uint64_t)symbol->rank << 32 | (uint32_t)place;
     uint64_t *heap = scratch->heap.at;
     size_t hole = scratch->heap.count++;
@@ -142,6 +143,7 @@ static rf_status merge_run(const rf_merges *merges, rf_merge_scratch *scratch, c
     for (int32_t i = 0; i <= last; i++) symbols[i] = (rf_symbol){ids[i], i - 1, i < last ? i + 1 : -1, 0};
     for (int32_t i = 0; i < last; i++) offer(merges, scratch, i);
 
+    /* The symbols are a linked list. Each round joins the pair of the lowest rank, and offers its new neighbours. */
     while (scratch->heap.count > 0) {
         const uint64_t key = take_least(scratch);
         const int32_t place = (int32_t)(key & INT32_MAX);

@@ -36,12 +36,14 @@ static rf_status lex_tag(const char **at, const char *closing, rf_jinja_tokens *
     for (int braces = 0;;) {
         while (isspace((uint8_t)(**at))) ++*at;
         if (!**at) return rf_refuse("a tag has no %s", closing);
-        const char *after_sign = *at + (**at == '-' || (**at == '+' && closing[0] == '%'));
+        const bool has_sign = **at == '-' || (**at == '+' && closing[0] == '%');
+        const char *after_sign = has_sign ? *at + 1 : *at;
         if (braces == 0 && strncmp(after_sign, closing, 2) == 0) {
             *at = after_sign;
             return RF_PUSH(tokens, (rf_jinja_token){RF_JINJA_SYMBOL, {*at, 2}});
         }
-        braces += (**at == '{') - (**at == '}');
+        if (**at == '{') braces++;
+        if (**at == '}') braces--;
         RF_TRY(lex_token(at, tokens));
     }
 }
@@ -68,6 +70,8 @@ rf_status rf_jinja_lex(rf_view source, rf_jinja_tokens *tokens) {
         const char *tag = next_tag(at);
         RF_TRY(RF_PUSH(tokens, (rf_jinja_token){RF_JINJA_TEXT, text_before(source, at, tag)}));
         if (!*tag) return RF_PUSH(tokens, (rf_jinja_token){RF_JINJA_END, {"", 0}});
+
+        /* The tag, after any sign: a comment gives no tokens. */
         at = tag + 2 + (tag[2] == '-' || tag[2] == '+');
         const char *inside = at;
         if (tag[1] == '#') {
@@ -77,6 +81,8 @@ rf_status rf_jinja_lex(rf_view source, rf_jinja_tokens *tokens) {
             RF_TRY(RF_PUSH(tokens, (rf_jinja_token){RF_JINJA_SYMBOL, {tag, 2}}));
             RF_TRY(lex_tag(&at, tag[1] == '{' ? "}}" : "%}", tokens));
         }
+
+        /* After it, - takes all white space, and a block or a comment takes a newline unless + keeps that. */
         const int sign = at > inside ? at[-1] : 0;
         at += 2;
         if (sign == '-')

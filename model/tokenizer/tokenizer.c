@@ -58,6 +58,7 @@ static rf_status normal_length(encoder *work, rf_view text, bool continues, size
     return RF_OK;
 }
 
+/* Normalizes a text that holds no raw added token, and passes it on to the search for the normalized ones. */
 static rf_status encode_plain(encoder *work, rf_view text, bool first) {
     const bool continues = first && work->splitter.continues;
     const rf_view literal = rf_view_overlap(text, work->literal);
@@ -67,6 +68,7 @@ static rf_status encode_plain(encoder *work, rf_view text, bool first) {
         RF_TRY(normal_length(work, rf_view_part(text, 0, from), continues, &before));
         RF_TRY(normal_length(work, rf_view_part(text, from + literal.bytes, text.bytes), true, &after));
     }
+
     RF_TRY(rf_normalize(&work->tokenizer->normalizer, continues, &text, &work->normalized));
     rf_added_search search = {.text = text, .normalized = true};
     if (literal.bytes > 0 && before + after < text.bytes)
@@ -119,19 +121,25 @@ static rf_status encode_all(encoder *work, rf_view text, rf_text_place place) {
  * template and the text counts as the template's, so that truncation keeps it. */
 static int chat_ids(const int32_t *ids, int64_t count, const rf_encoding *side, bool from_end) {
     int64_t same = 0;
-    while (same < rf_min(count, side->count) &&
-           ids[!from_end ? same : count - 1 - same] == side->ids[!from_end ? same : side->count - 1 - same])
-        same++;
-    return (int)rf_min(same + (same < side->count), count);
+    for (; same < rf_min(count, side->count); same++) {
+        const int32_t ours = ids[from_end ? count - 1 - same : same];
+        const int32_t theirs = side->ids[from_end ? side->count - 1 - same : same];
+        if (ours != theirs) break;
+    }
+    if (same < side->count) same++; /* the token that spans the two */
+    return (int)rf_min(same, count);
 }
 
+/* Sets how many ids at either end are not the text's own. */
 static void count_added(const rf_tokenizer *tokenizer, rf_text_place place, rf_encoding *e) {
-    if (place.opens)
-        e->lead =
-            place.chat ? chat_ids(e->ids, e->count, &tokenizer->opening, false) : (int)tokenizer->round.lead.count;
-    if (place.closes && !place.templated)
-        e->trail = place.chat ? chat_ids(e->ids + e->lead, e->count - e->lead, &tokenizer->closing, true)
-                              : (int)tokenizer->round.trail.count;
+    const bool closes = place.closes && !place.templated;
+    if (place.chat) {
+        if (place.opens) e->lead = chat_ids(e->ids, e->count, &tokenizer->opening, false);
+        if (closes) e->trail = chat_ids(e->ids + e->lead, e->count - e->lead, &tokenizer->closing, true);
+    } else {
+        if (place.opens) e->lead = (int)tokenizer->round.lead.count;
+        if (closes) e->trail = (int)tokenizer->round.trail.count;
+    }
 }
 
 static rf_status check_utf8(const char *name, rf_view text) {

@@ -178,20 +178,16 @@ rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs) {
     return status;
 }
 
-rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result) {
-    rf_engine *engine = c->engine;
-    const rf_method_options options = {.attention = c->specs[trial->method].text,
-                                       .calibration = rf_calibration_for(c, trial->like, trial->method),
+rf_status rf_comparison_prefill(rf_comparison *c, int like, int method, rf_prompt_pass pass, rf_result **result) {
+    const rf_method_options options = {.attention = c->specs[method].text,
+                                       .calibration = rf_calibration_for(c, like, method),
                                        .quiet = true}; /* rf_comparison_check has given the warnings */
-    rf_method_setup method;
-    const rf_prompt_pass pass = {.ring = engine->ring,
-                                 .prompt = trial->prompt,
-                                 .method = &method,
-                                 .outputs = trial->outputs,
-                                 .hooks = trial->hooks};
-    rf_status status = rf_method_open(engine, &options, c->info[trial->like].tokens, &method);
-    if (status == RF_OK) status = rf_prefill_prompt(engine, &pass, result);
-    rf_method_close(engine, &method);
+    rf_method_setup setup;
+    pass.ring = c->engine->ring;
+    pass.method = &setup;
+    rf_status status = rf_method_open(c->engine, &options, c->info[like].tokens, &setup);
+    if (status == RF_OK) status = rf_prefill_prompt(c->engine, &pass, result);
+    rf_method_close(c->engine, &setup);
     return status;
 }
 
@@ -214,7 +210,8 @@ rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs) {
     for (int64_t i = 0; i < prompt.count && prompt.ids; i++)
         prompt.ids[i] = (int32_t)(rf_random_bits(0, (uint64_t)i) % (uint64_t)c->engine->model->config.vocabulary);
     for (int method = 0; method < c->methods && status == RF_OK; method++)
-        status = rf_comparison_prefill(c, &(rf_trial){&prompt, c->longest, method, .outputs = outputs}, NULL);
+        status =
+            rf_comparison_prefill(c, c->longest, method, (rf_prompt_pass){.prompt = &prompt, .outputs = outputs}, NULL);
     free(prompt.ids);
     show_progress(c);
     return status;

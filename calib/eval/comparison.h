@@ -81,15 +81,8 @@ rf_status rf_comparison_check(rf_comparison *c, rf_outputs outputs);
  * prompt. */
 rf_status rf_comparison_warm_up(rf_comparison *c, rf_outputs outputs);
 
-/* One prefill of ids that all ranks hold. The method is set up as for the prompt `like`. */
-typedef struct {
-    const rf_prompt *prompt;
-    int like, method;
-    rf_outputs outputs;
-    rf_pass_hooks hooks;
-} rf_trial;
-
-rf_status rf_comparison_prefill(rf_comparison *c, const rf_trial *trial, rf_result **result);
+/* One prefill of ids that all ranks hold. It sets the pass's ring, and its method as for the prompt `like`. */
+rf_status rf_comparison_prefill(rf_comparison *c, int like, int method, rf_prompt_pass pass, rf_result **result);
 
 /* For --map, which it ignores if that was not given. The prompt is the longest, and rank 0's. */
 rf_status rf_comparison_map(rf_comparison *c, const rf_prompt *prompt);
@@ -113,5 +106,51 @@ rf_status rf_comparison_add_rows(rf_comparison *c, rf_eval_group part, const dou
 
 /* Adds the rows to --csv, if that was given. */
 rf_status rf_comparison_save_rows(const rf_comparison *c);
+
+/* ---- resume.c, on rank 0: each attempt is kept as it ends, so that a job that was stopped can go on ---- */
+
+/* It stands for the prompt, its right answers, the model's fingerprint and the method. */
+rf_label rf_attempt_digest(const rf_comparison *c, int prompt, int method);
+
+/* The field "ringfill" of a line. question: the prompt's number in the log. NULL if memory runs out. */
+json_t *rf_attempt_record(const rf_comparison *c, int prompt, int method, int question);
+
+/* Fills in an attempt but for its score, or refuses the record of another. Times from other hardware become NaN. */
+rf_status rf_attempt_recall(const rf_comparison *c, int prompt, int method, json_t *record);
+
+/* Tells the user how many attempts were recalled. */
+void rf_comparison_note_recalled(const rf_comparison *c, const char *place, const char *noun);
+
+/* outcome: what rf_comparison_log was given. */
+typedef rf_status rf_take_outcome(void *context, int prompt, int method, json_t *outcome);
+
+/* Recalls what the same job did before, from its log in the cache, whose name stands for its model, prompts and
+ * methods. If there can be no log, it says so and the job runs without. */
+rf_status rf_comparison_open_log(rf_comparison *c, rf_take_outcome *take, void *context);
+
+/* Keeps an attempt that is done, and releases its outcome. */
+rf_status rf_comparison_log(rf_comparison *c, int prompt, int method, json_t *outcome);
+
+/* ---- questions.c: each method's answer to a prompt is generated, as `run` would, and then marked ---- */
+
+/* All of these are called on rank 0 alone, in this order. */
+typedef struct {
+    /* Reads and checks the questions, and sets the comparison's `prompts` and `info`. */
+    rf_status (*prepare)(void *context);
+    /* For a question set whose `mark` keeps the answers in files of its own: fills in the attempts that those hold. If
+     * it is NULL, the answers go to the job's log. */
+    rf_status (*recall)(void *context);
+    /* Sets the id, ids and count of a prompt. The caller frees the ids, after a failure too.
+     * Prompts are made when they are needed, since thousands of long ones would fill the memory. */
+    rf_status (*compose)(void *context, int question, rf_prompt *prompt);
+    /* Sets the score of an attempt whose other figures are in. */
+    rf_status (*mark)(void *context, int question, int method, const char *answer);
+    /* weights: [prompts], for its own use. */
+    rf_status (*add_rows)(void *context, double *weights);
+    void *context;
+} rf_question_set;
+
+/* Collective. With --prompts-out it writes the prompts and runs nothing. */
+rf_status rf_run_questions(rf_comparison *c, const rf_question_set *questions);
 
 #endif

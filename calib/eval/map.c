@@ -60,9 +60,9 @@ static rf_status take_map(rf_comparison *c, const rf_prompt *prompt, survey *s) 
     s->map = shape_of(c->methods, (int)prompt->count);
     RF_TRY(rf_agree(world, RF_NEW(s->map.bits, words_of(&s->map))));
     for (; s->method < c->methods; s->method++) {
-        const rf_trial trial = {prompt, c->longest, s->method, .outputs.kept_tiles = true,
-                                .hooks.observer = {.layer_done = copy_rows, .context = s}};
-        RF_TRY(rf_comparison_prefill(c, &trial, NULL));
+        const rf_prompt_pass pass = {
+            .prompt = prompt, .outputs.kept_tiles = true, .hooks.observer = {.layer_done = copy_rows, .context = s}};
+        RF_TRY(rf_comparison_prefill(c, c->longest, s->method, pass, NULL));
     }
     RF_TRY(rf_all_sum(world, s->map.bits, words_of(&s->map), MPI_UINT32_T));
     return rf_agree(world, world->rank == 0 ? write_map(c, &s->map) : RF_OK);

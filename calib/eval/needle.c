@@ -4,7 +4,7 @@
 #include <math.h>
 #include <xxhash.h>
 
-#include "calib/eval/questions.h"
+#include "calib/eval/comparison.h"
 
 enum { MOST_VALUES = 128, MOST_QUESTIONS = 1 << 20, DEFAULT_SAMPLES = 2, DEFAULT_NEEDLES = 4 };
 

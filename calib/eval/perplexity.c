@@ -3,7 +3,7 @@
 #include <xxhash.h>
 
 #include "base/sizes.h"
-#include "calib/eval/resume.h"
+#include "calib/eval/comparison.h"
 #include "calib/eval/states.h"
 
 /* Neighbouring tokens are alike, so the intervals rest on long stretches of whole blocks: at most so many a text. */
@@ -151,13 +151,11 @@ static rf_status run_method(job *j, int prompt, int method, prediction *own) {
     rf_comparison *c = &j->comparison;
     rf_world *world = &c->engine->world;
     const int text = text_of(j, prompt);
-    const rf_trial trial = {.prompt = &j->texts.at[text],
-                            .like = prompt,
-                            .method = method,
-                            .outputs = EVERY_TOKEN,
-                            .hooks.observer.context = &own->states,
-                            .hooks.after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
-    RF_TRY(rf_comparison_prefill(c, &trial, &own->result));
+    const rf_prompt_pass pass = {.prompt = &j->texts.at[text],
+                                 .outputs = EVERY_TOKEN,
+                                 .hooks.observer.context = &own->states,
+                                 .hooks.after = is_judged(j, prompt) && c->methods > 1 ? keep_states : NULL};
+    RF_TRY(rf_comparison_prefill(c, prompt, method, pass, &own->result));
     if (is_judged(j, prompt)) RF_TRY(judge(j, text, method, own));
     return rf_agree(world, world->rank == 0 ? keep(j, prompt, method, own->result) : RF_OK);
 }

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/provenance.h"
-#include "calib/eval/resume.h"
+#include "calib/eval/comparison.h"
 
 static const rf_log_format FORMAT = {
     .first_key = "pred", .noun = "a prediction", .flag = "--out", .ascii = true, .exact = true};

@@ -1,9 +1,8 @@
-#include "calib/eval/questions.h"
 
 #include <xxhash.h>
 
 #include "base/sizes.h"
-#include "calib/eval/resume.h"
+#include "calib/eval/comparison.h"
 #include "model/checkpoint/generation.h"
 #include "model/tokenizer/unicode.h"
 

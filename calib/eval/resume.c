@@ -1,4 +1,4 @@
-#include "calib/eval/resume.h"
+#include "calib/eval/comparison.h"
 
 #include <math.h>
 #include <sys/stat.h>

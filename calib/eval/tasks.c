@@ -2,9 +2,8 @@
 #include <math.h>
 
 #include "base/sizes.h"
+#include "calib/eval/comparison.h"
 #include "calib/eval/predictions.h"
-#include "calib/eval/questions.h"
-#include "calib/eval/resume.h"
 
 typedef struct {
     rf_comparison comparison;

@@ -200,8 +200,7 @@ static void list_libraries(study *s) {
     }
 }
 
-/* With the cells that all of the study's rows share. */
-static rf_row new_row(const study *s) {
+static rf_row describe(const study *s, const study_case *c) {
     const rf_origin origin = rf_origin_of(s->engine);
     rf_row row;
     rf_row_clear(&rf_study_format, &row);
@@ -218,12 +217,8 @@ static rf_row new_row(const study *s) {
     row.started = s->started.text;
     row.ringfill = rf_version();
     row.libraries = s->libraries;
-    return row;
-}
 
-static rf_row describe(const study *s, const study_case *c) {
     const char *input = input_name(&s->options->input);
-    rf_row row = new_row(s);
     row.model = s->options->model;
     row.input = input ? input : "seeded ids";
     row.scaling = rf_scaling_names[c->scaling];

@@ -65,11 +65,6 @@ static inline rf_status rf_failure_raise(const rf_failure *failure) {
 /* The weights, RoPE, method and calibration that a request runs with. */
 rf_provenance rf_request_provenance(const rf_run_job *job, int request);
 
-/* ---- plan.c ---- */
-
-/* Makes the batch plan of the requests that are not done. Every rank comes to the same one, or the same refusal. */
-rf_status rf_run_plan(rf_run_job *job);
-
 /* ---- tasks.c ---- */
 
 /* Collective. Runs the batch plan, and leaves the replies on rank 0. A rank that is told to stop is no failure here. */

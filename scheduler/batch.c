@@ -159,6 +159,7 @@ static bool place_piece(planner *p, const batch_piece *piece, int narrowest, int
                         ring_choice *best) {
     const rf_batch *batch = p->batch;
     double least = INFINITY;
+    bool found = false;
     for (int first = 0; first + narrowest <= batch->ring_size; first++) {
         if (!begins_run(p, first) && first != p->largest[narrowest]) continue;
 
@@ -178,6 +179,7 @@ static bool place_piece(planner *p, const batch_piece *piece, int narrowest, int
                          used = waiting + seconds * speed;
             if (used >= least * (1 - 1e-9)) break;
             if (start + seconds <= deadline) {
+                found = true;
                 least = used;
                 *best = (ring_choice){.piece = piece, .ring = ring, .seconds = seconds};
                 break;
@@ -185,7 +187,7 @@ static bool place_piece(planner *p, const batch_piece *piece, int narrowest, int
             if (ring.ring_size >= piece->load.computed) break; /* more ranks would have no block */
         }
     }
-    if (least == INFINITY) return false;
+    if (!found) return false;
     play(p, best, INFINITY);
     return true;
 }

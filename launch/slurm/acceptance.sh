@@ -6,7 +6,7 @@
 # docs/clusters.md explains RINGFILL, LAUNCHER, LENGTH and MODEL.
 #SBATCH --job-name=ringfill-acceptance
 #SBATCH --output=%x-%j.out
-#SBATCH --time=5
+#SBATCH --time=15
 #SBATCH --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 --cpus-per-task=4 --mem=64G
 set -euo pipefail
 ringfill=${RINGFILL:-build/bin/ringfill}
@@ -17,8 +17,8 @@ read -ra launcher <<<"${LAUNCHER:-srun --mpi=pmix --kill-on-bad-exit --cpu-bind=
 TMPDIR=$(mktemp -d -t "ringfill-${SLURM_JOB_ID:-$$}.XXXX") && export TMPDIR
 ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * SLURM_NTASKS_PER_NODE))}
 
-step="the set-up"
-trap 'if (($? == 0)); then echo PASSED; else echo "FAILED in $step"; fi; rm -rf "$TMPDIR"' EXIT
+step="the set-up" # not the status, which reads 0 here when Slurm's signal ends the job
+trap 'if [[ $step ]]; then echo "FAILED in $step"; else echo PASSED; fi; rm -rf "$TMPDIR"' EXIT
 folder=acceptance-$SLURM_JOB_ID
 model=${MODEL:-random:llama-3.2-1b} length=${LENGTH:-32K} table=$folder/table.csv
 flags=()
@@ -110,3 +110,4 @@ logits per-rank | awk -v size=$vocabulary -v rounding=$rounding -v list="${gener
         printf "generation: %d tokens are within %.2g of the best of single ranks, and %.2g is allowed\n", count, worst, bound
         exit (count == 0 || worst > bound)
     }'
+step=

@@ -120,3 +120,8 @@ def test_the_script_finds_a_wrong_result_in_a_batch(accept, tmp_path):
     (tmp_path / "spoiler").write_text(SPOILER)
     (tmp_path / "spoiler").chmod(0o755)
     assert accept(RINGFILL=tmp_path / "spoiler").endswith(" is allowed\nFAILED in the batch\n")
+
+
+def test_a_job_that_slurm_ends_has_not_passed(accept, tmp_path):
+    (tmp_path / "time-limit").write_text("kill -TERM $PPID")
+    assert accept(LAUNCHER=f"sh {tmp_path}/time-limit") == "FAILED in doctor\n"

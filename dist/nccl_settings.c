@@ -13,6 +13,8 @@ static const char *const shared_variables[] = {
     "NCCL_NCHANNELS_PER_NET_PEER",
     "NCCL_MIN_P2P_NCHANNELS",
     "NCCL_MAX_P2P_NCHANNELS",
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_MAX_NCHANNELS",
     "NCCL_MIN_CTAS",
     "NCCL_MAX_CTAS",
     "NCCL_BUFFSIZE",

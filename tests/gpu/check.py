@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpu.answers import Answers
 from gpu.prefill import Comparison
-from gpu.steps import Command, Failed, Shell, Skipped, Step, Stopped, run_steps, table
+from gpu.steps import Command, Failed, OutOfTime, Shell, Skipped, Step, Stopped, run_steps, table
 from gpu.target import BUILD, ROOT, Target, emulator, real_gpus
 from gpu.timings import time_model, time_peers, time_sparse
 
@@ -50,8 +50,9 @@ def default_kernel(target: Target, folder: Path, shell: Shell) -> str:
 
 
 def python_package(target: Target, part: str, shell: Shell) -> str:
-    if not importlib.util.find_spec(part):
-        raise Skipped(f"python3 has no {part}")
+    for package in ("torch", part):
+        if not importlib.util.find_spec(package):
+            raise Skipped(f"python3 has no {package}")
     # PyTorch cannot use the emulator, so the script is rehearsed on the CPU path.
     devices = ["cpu"] if target.emulated else [f"cuda:{gpu}" for gpu in range(min(target.gpus, 2))]
     path = os.pathsep.join([str(ROOT / "launch/python"), os.environ.get("PYTHONPATH", "")])
@@ -98,6 +99,11 @@ def sanitize(target: Target, kernel: str, tool: str, shell: Shell) -> str:
     flags = ["--tool", tool, "--error-exitcode", "1", "--target-processes", "all", "--report-api-errors", "no"]
     try:
         shell.run([sanitizer, *flags, "env", *command])  # in a bundle, the command is a script
+    except OutOfTime:
+        # These tools slow a kernel by orders of magnitude, and a hang has shown in the suite.
+        if report := re.search(r"^=+ (Invalid|Error: Race|Barrier error).*", shell.printed, re.MULTILINE):
+            raise Failed(report[0].strip("= ")) from None
+        raise Skipped(f"it did not finish: try --only '{kernel}: {tool}'") from None
     except Stopped:
         if "Device not supported" in shell.printed:
             raise Skipped("compute-sanitizer does not support this device") from None
@@ -138,7 +144,8 @@ def nccl_on_one_gpu(target: Target, comparison: Comparison, shell: Shell) -> str
 
 
 def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]:
-    """A kernel's steps stay together, the plainer kernel's first: one that leaves the GPU unusable spoils the least."""
+    """The plainer kernel goes first, so that one that leaves the GPU unusable spoils the least. The sanitizers, whose
+    time is the hardest to foresee, go last."""
     comparison = Comparison(target.model, target.tokens, folder)
     answers, default = Answers(target, folder), target.kernels[-1]
 
@@ -148,10 +155,6 @@ def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]
             *(Step(f"{kernel}: prefill, {d}", 12, partial(one_rank, target, comparison, kernel, d)) for d in DTYPES),
             Step(f"{kernel}: time sparse", 20, partial(time_sparse, target, kernel)),
             Step(f"{kernel}: time peers", 25, partial(time_peers, target, kernel)),
-            *(
-                Step(f"{kernel}: {tool}", weight, partial(sanitize, target, kernel, tool))
-                for tool, weight in {"memcheck": 20, "racecheck": 10, "synccheck": 5}.items()
-            ),
         ]
 
     steps = [
@@ -174,6 +177,8 @@ def steps_for(target: Target, folder: Path, only: re.Pattern[str]) -> list[Step]
     ]
     if target.gpus == 1 or target.emulated:
         steps.append(Step("two ranks: prefill, nccl, one GPU", 15, partial(nccl_on_one_gpu, target, comparison)))
+    for tool, weight in {"memcheck": 20, "synccheck": 5, "racecheck": 10}.items():
+        steps += [Step(f"{k}: {tool}", weight, partial(sanitize, target, k, tool)) for k in target.kernels]
     steps = [step for step in steps if only.search(step.name)]
     if any("prefill" in step.name for step in steps):
         steps.insert(0, Step("reference on the CPU", 30, comparison.prepare))

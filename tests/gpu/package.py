@@ -5,7 +5,9 @@ graphs. It prints what it found. check.py runs it, with the package on PYTHONPAT
 """
 
 import importlib
+import importlib.metadata
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 TOKENS, HEADS = 700, 4
+OLDEST = {"torch": {"torch": (2, 6)}, "transformers": {"torch": (2, 8), "transformers": (5, 17)}}  # of pyproject.toml
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
@@ -87,8 +90,16 @@ def check_transformers(devices: list[torch.device]) -> str:
     return found
 
 
+def skip_old_packages(part: str) -> None:
+    for package, oldest in OLDEST[part].items():
+        version = importlib.metadata.version(package)
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+            sys.exit(f"skipped: python3 has {package} {version}, and this needs {oldest[0]}.{oldest[1]}")
+
+
 def main() -> None:
     part, *names = sys.argv[1:]
+    skip_old_packages(part)
     devices = [torch.device(name) for name in names]
     if devices[0].type == "cuda" and not torch.cuda.is_available():
         sys.exit(f"skipped: PyTorch {torch.__version__} has no CUDA")

@@ -26,6 +26,10 @@ class Stopped(Failed):
     """A program gave no result: it failed, or ran out of time."""
 
 
+class OutOfTime(Stopped):
+    """The step's seconds ended before its program did."""
+
+
 class Missed(Exception):
     """Figures that fall short of a goal. They are reported, and fail nothing."""
 
@@ -60,7 +64,7 @@ class Shell:
             try:
                 status = process.wait(max(0, self.deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
-                raise Stopped("out of time: a hang, or it needs more --seconds") from None
+                raise OutOfTime("out of time: a hang, or it needs more --seconds") from None
             finally:
                 if process.poll() is None:
                     end(process)
@@ -106,12 +110,12 @@ def run_step(step: Step, shell: Shell) -> Row:
 
 
 def allowance(shares: list[float], left: float) -> float:
-    """The seconds for the first of these steps: its share, and up to thrice that if it leaves the others theirs."""
-    return max(shares[0], min(3 * shares[0], left - sum(shares[1:])))
+    """The seconds for the first of these steps: up to thrice its share, if that leaves the others half of theirs."""
+    return max(shares[0] / 2, min(3 * shares[0], left - sum(shares[1:]) / 2))
 
 
 def run_steps(steps: list[Step], log: TextIO, seconds: float) -> list[Row]:
-    """Shares the seconds out by weight, so that a step that hangs costs no other its share."""
+    """Shares the seconds out by weight, which is a guess: so a slow step may borrow, but never all that is left."""
     shares = [seconds * step.weight / sum(step.weight for step in steps) for step in steps]
     deadline = time.monotonic() + seconds
     rows = []

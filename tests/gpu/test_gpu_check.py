@@ -17,7 +17,8 @@ import pytest
 import torch
 
 from gpu.answers import Answers, seeded_ids
-from gpu.check import default_kernel
+from gpu.check import default_kernel, sanitize
+from gpu.package import skip_old_packages
 from gpu.prefill import Prefill, on_cpu
 from gpu.steps import Skipped, Step, allowance, run_steps, table
 from gpu.target import Target, real_gpus
@@ -59,9 +60,25 @@ def test_a_hung_step_is_ended_with_its_children_and_the_next_one_runs(tmp_path):
     assert not (tmp_path / "survivor").exists()
 
 
-@pytest.mark.parametrize(("left", "seconds"), [(-5, 10), (50, 10), (58, 18), (500, 30)])
-def test_a_step_has_its_share_and_what_the_others_can_spare(left, seconds):
+@pytest.mark.parametrize(("left", "seconds"), [(-5, 5), (25, 5), (38, 18), (50, 30), (500, 30)])
+def test_a_step_may_borrow_half_of_the_later_shares(left, seconds):
     assert allowance([10, 15, 25], left) == seconds
+
+
+@pytest.mark.parametrize(("said", "result"), [("Error: process ended", "skipped"), ("Error: Race reported", "FAIL")])
+def test_a_slow_sanitizer_fails_only_for_what_it_found(said, result, monkeypatch, tmp_path):
+    (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\necho '========= {said}'\nexec sleep 600\n")
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    (row,) = run_steps([Step("", 1, partial(sanitize, Target("", 1, [], False), "mma", "racecheck"))], io.StringIO(), 2)
+    assert row.result == result
+
+
+def test_a_host_with_an_old_transformers_skips_that_step_alone(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", {"torch": "2.10.0+cu128", "transformers": "4.57.1"}.get)
+    skip_old_packages("torch")
+    with pytest.raises(SystemExit, match=r"skipped: python3 has transformers 4\.57\.1, and this needs 5\.17"):
+        skip_old_packages("transformers")
 
 
 def card(monkeypatch, folder, listing):

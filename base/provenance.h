@@ -1,4 +1,4 @@
-/* Where a cache, a result, a calibration or a row came from. docs/formats.md describes the record. */
+/* Where a cache, a result, a calibration or a row came from. docs/apis.md#provenance describes the record. */
 #ifndef RF_BASE_PROVENANCE_H
 #define RF_BASE_PROVENANCE_H
 

@@ -1,4 +1,4 @@
-/* calibrate --max-loss: the search for each layer's methods. docs/methods.md describes it. */
+/* calibrate --max-loss: the search for each layer's methods. docs/sparse-attention.md describes it. */
 #ifndef RF_CALIB_TUNE_H
 #define RF_CALIB_TUNE_H
 

@@ -2,7 +2,7 @@
 # Usage: launch/build.sh [TARGET... | --prefix FOLDER | --packages]
 # Installs what is missing and builds build/bin/ringfill; where nvcc is found, with CUDA, and ringfill-emulated too.
 # The target `all` adds the tests. --prefix installs under FOLDER, and --packages makes a .deb and a tarball.
-# docs/building.md lists the environment variables that steer it.
+# docs/getting-started.md lists the environment variables that steer it.
 set -euo pipefail
 # shellcheck source=launch/install.sh
 source "$(dirname "${BASH_SOURCE[0]}")/install.sh"

@@ -1,4 +1,4 @@
-/* The file of a prompt's keys and values, which docs/formats.md describes. Each rank reads and writes its own blocks.
+/* The file of a prompt's keys and values, which docs/apis.md describes. Each rank reads and writes its own blocks.
  *
  * In memory a token's keys and values are one row: all heads' keys, then all heads' values. */
 #ifndef RF_MODEL_KV_FILE_H

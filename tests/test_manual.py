@@ -1,6 +1,7 @@
-"""The commands of the README and of the walk-through, read out of those pages and run at a small size.
+"""The manual's links and paths, and the commands of the README and of the walk-through.
 
-Lengths become 1K tokens. Slurm and the model hub have stand-ins, and the scripts that build are tested elsewhere.
+The commands are read out of those pages, and lengths become 1K tokens. Slurm and the model hub have stand-ins, and the
+scripts that build are tested elsewhere.
 """
 
 import os
@@ -13,6 +14,9 @@ import pytest
 
 from harness import BUILD, ROOT, environment
 
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = ["base", "kernels", "scheduler", "dist", "model", "runtime", "calib", "launch"]
+SOURCE = [*LAYERS, ".ci", "cmake", "examples", "include", "tests"]
 TOKENS = 1024
 TESTED_ELSEWHERE = ["launch/build.sh", "launch/demo.sh", "tests/run.sh", "tests/gpu/check.sh", "bin/module"]
 
@@ -59,8 +63,8 @@ def small(tmp_path_factory):
     return folder
 
 
-def commands_of(page):
-    blocks = re.findall(r"^ *```sh\n(.*?)^ *```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+def commands_of(text):
+    blocks = re.findall(r"^ *```sh\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL)
     commands = "".join(map(textwrap.dedent, blocks))
     return re.sub(r"keep=\d+", "keep=4", re.sub(r"\b\d+K\b", "1K", commands))
 
@@ -97,7 +101,7 @@ def follow(commands, checkpoint, folder):
 
 @pytest.mark.parametrize("checkpoint", ["small", "smollm2"])
 def test_the_readme(checkpoint, request, tmp_path):
-    commands = commands_of("README.md")
+    commands = commands_of((ROOT / "README.md").read_text())
     download = "hf download HuggingFaceTB/SmolLM2-135M-Instruct\n"  # as launch/demo.sh does
     log = follow(download + commands, request.getfixturevalue(checkpoint), tmp_path)
     assert len(re.findall(r"^\+ (mpirun .*)?ringfill ", log, re.MULTILINE)) == commands.count("ringfill ") > 0
@@ -105,5 +109,43 @@ def test_the_readme(checkpoint, request, tmp_path):
 
 
 def test_the_walk_through(small, tmp_path):
-    log = follow(commands_of("docs/walkthrough.md"), small, tmp_path)
+    sections = (ROOT / "docs/getting-started.md").read_text().split("\n## ")
+    (walk,) = (section for section in sections if section.startswith("From a download"))
+    log = follow(commands_of(walk), small, tmp_path)
     assert "\nPASSED\n" in log and "generated    50 tokens" in log and "attention    tuned" in log
+
+
+def prose_of(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """Its headings, as GitHub spells them in a link."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchors_of(target).count(anchor) == 1)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_and_paths_resolve(page):
+    links = re.findall(r"\]\((?!https://)([^)]+)\)", prose_of(page))
+    assert [link for link in links if not resolves(link, page)] == []
+    paths = re.findall(rf"(?<![\w/.<-])(?:{'|'.join(map(re.escape, SOURCE))})/[\w/.-]*\w", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert {ROOT / page for page in listed} == set(PAGES[1:])
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [file for folder in SOURCE for file in (ROOT / folder).rglob("*") if file.is_file()]
+    texts = [file.read_text(errors="replace") for file in files if "__pycache__" not in file.parts]
+    links = {link for text in texts for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", text)}
+    assert links and [link for link in links if not resolves(link, ROOT / "README.md")] == []

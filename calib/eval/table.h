@@ -1,4 +1,4 @@
-/* An evaluation's table: a row for each method on each part of a test. docs/evaluation.md defines the cells. */
+/* An evaluation's table: a row for each method on each part of a test. docs/apis.md defines the cells. */
 #ifndef RF_CALIB_EVAL_TABLE_H
 #define RF_CALIB_EVAL_TABLE_H
 

@@ -1,6 +1,6 @@
 /* BSFA in the place of FlashAttention's forward pass. Link with -lringfill_attention, which needs no MPI.
  *
- * Any thread may call at any time, each with a workspace of its own. docs/python.md has an example. */
+ * Any thread may call at any time, each with a workspace of its own. docs/apis.md has an example. */
 #ifndef RINGFILL_ATTENTION_H
 #define RINGFILL_ATTENTION_H
 

@@ -9,7 +9,7 @@
 #include "base/sizes.h"
 #include "base/text.h"
 
-/* Assumptions, whose grounds are in docs/planning.md. */
+/* Assumptions, whose grounds are in docs/performance.md. */
 static const rf_device_kind stated[] = {{"h100", 600, 700, 78.5, false}, {"a6000", 110, 125, 47, false}};
 
 const char *rf_kind_name(const char *device_name) {

@@ -9,7 +9,7 @@
 #include "launch/study/row.h"
 
 /* ---- A scaling study ----
- * It is put together from the rows of any number of jobs. docs/studies.md gives the rules. */
+ * It is put together from the rows of any number of jobs. docs/evaluation.md gives the rules. */
 
 typedef struct {
     rf_chart chart; /* of the cases that ran; x is their ranks */

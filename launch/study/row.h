@@ -1,4 +1,4 @@
-/* One case of a scaling study. docs/studies.md defines each field. */
+/* One case of a scaling study. docs/apis.md#study-rows defines each field. */
 #ifndef RF_LAUNCH_STUDY_ROW_H
 #define RF_LAUNCH_STUDY_ROW_H
 

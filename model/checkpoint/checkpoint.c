@@ -230,7 +230,7 @@ static rf_status open_parts(const char *name, const char *rope_scaling, rf_check
     return take_parts(name, checkpoint);
 }
 
-/* Users' files hold fingerprints, so this recipe, which docs/models.md spells out, must never change. */
+/* Users' files hold fingerprints, so this recipe, which docs/apis.md spells out, must never change. */
 static uint64_t fingerprint(const rf_checkpoint *checkpoint) {
     enum { SAMPLES = 4, SAMPLE_LENGTH = 256 };
     const rf_config *config = &checkpoint->config;

@@ -1,4 +1,4 @@
-/* What calibration fits, and the file that holds it. docs/formats.md describes it. */
+/* What calibration fits, and the file that holds it. docs/apis.md describes it. */
 #ifndef RF_MODEL_SPARSE_CALIBRATION_H
 #define RF_MODEL_SPARSE_CALIBRATION_H
 

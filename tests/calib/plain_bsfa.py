@@ -58,7 +58,7 @@ def calibrate(folder, samples, levels):
 
 
 def save(path, thresholds, levels, **metadata):
-    """Writes a calibration as docs/formats.md describes it, with only the fields that it must have."""
+    """Writes a calibration as docs/apis.md describes it, with only the fields that it must have."""
     required = {"format": "ringfill-calibration", "version": "1", "q_block": "128", "k_block": "64"}
     tensors = {"thresholds": np.ascontiguousarray(thresholds, np.float32), "keep": np.array(levels, np.int32)}
     save_file(tensors, path, required | metadata)

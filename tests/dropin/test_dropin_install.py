@@ -47,7 +47,8 @@ def test_its_library_needs_only_the_compilers_own(package):
 
 
 def test_the_manuals_c_example(package, tmp_path):
-    (tmp_path / "example.c").write_text((ROOT / "docs/python.md").read_text().split("```c\n")[1].split("```")[0])
+    section = (ROOT / "docs/apis.md").read_text().split("## Attention from C\n")[1]
+    (tmp_path / "example.c").write_text(section.split("```c\n")[1].split("```")[0])
     flags = [f"-I{package}/include", f"-L{package}", f"-Wl,-rpath,{package}", "-lringfill_attention"]
     output("cc", "-std=c11", "-Wall", "-Werror", "example.c", *flags, cwd=tmp_path)
     assert output(tmp_path / "a.out") == "2 3\n"

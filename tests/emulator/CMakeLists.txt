@@ -1,4 +1,4 @@
-# rf_cuda_emulated and rf_nccl_emulated take the places of rf_cuda and NCCL in a program. See docs/emulator.md.
+# rf_cuda_emulated and rf_nccl_emulated take the places of rf_cuda and NCCL in a program. See docs/contributing.md.
 
 # This makes CMake name the standard even where it is the compiler's default, which it is not clang-tidy's.
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tests/fuzz/run.sh [SECONDS [TARGET...]]
 # Builds the fuzz targets with clang, libFuzzer, ASan and UBSan in build-fuzz/, and runs each for SECONDS (default 60).
-# Run tests/run.sh --stage prepare first. docs/fuzzing.md lists the targets.
+# Run tests/run.sh --stage prepare first. docs/contributing.md lists the targets.
 set -euo pipefail
 # shellcheck source=launch/install.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../../launch/install.sh"

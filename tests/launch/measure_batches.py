@@ -1,6 +1,6 @@
 """Usage: PYTHONPATH=tests python tests/launch/measure_batches.py [--model M] [--ranks N] [--repeats N] PART...
 
-Measures the figures of docs/batches.md, on seeded ids. `groupings` runs one long-tailed batch in each way. `prefix`
+Measures the figures of docs/performance.md, on seeded ids. `groupings` runs one long-tailed batch in each way. `prefix`
 sets sixteen questions of 24 tokens on a document of 7,168 beside one. Each checks that the results agree.
 """
 

@@ -1,6 +1,6 @@
 """Usage: PYTHONPATH=tests python tests/launch/measure_planning.py [--model M] [--length N] [--repeats N] PART...
 
-Measures the figures of docs/planning.md on two idle cores. It needs root, for a cgroup and two test hosts.
+Measures the figures of docs/performance.md on two idle cores. It needs root, for a cgroup and two test hosts.
 `unequal` runs a rank with half a core's time beside a full one. `plan` sets predictions beside real runs.
 """
 

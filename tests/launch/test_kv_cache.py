@@ -107,7 +107,7 @@ def test_transformers_goes_on_as_the_manual_says(exact, prompt, tmp_path, monkey
     save(exact, ids[:400], tmp_path / "book.kv", ranks=2)
     monkeypatch.chdir(tmp_path)
     names = {"model": transformers.AutoModelForCausalLM.from_pretrained(exact), "question": torch.tensor(ids[400:])}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/answers.md").read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"### KV cache\n.*?```python\n(.*?)```", (ROOT / "docs/apis.md").read_text(), re.DOTALL)[1], names)
     assert names["cache"].get_seq_length() == names["answer"].shape[1] - 1 > 435
     assert names["answer"][0, 430:].tolist() == greedy(exact, ids, 20)[0]
 

@@ -1,4 +1,4 @@
-"""The limits of docs/inputs.md, under a cap on memory and processor time."""
+"""The limits of docs/running.md, under a cap on memory and processor time."""
 
 import resource
 import subprocess

@@ -50,7 +50,7 @@ def test_the_sample_that_judges_fits_nothing(llama, samples, tight, tmp_path):
 
 
 def test_the_stored_mix_does_the_work_that_it_promised(llama, samples, tight):
-    """On the sample that judged it, which here lacks only its two planted runs. Selectors count as methods.md says."""
+    """On the sample that judged it, which here lacks only its two planted runs. Selectors count as documented."""
     layers = tight["tuned"]["layers"]
     with safe_open(tight["path"], "np") as file:
         assert file.metadata()["tuned"].split() == layers

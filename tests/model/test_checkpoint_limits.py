@@ -1,4 +1,4 @@
-"""The limits in docs/inputs.md, under caps on memory and CPU time that work growing faster than its input hits."""
+"""The limits in docs/models.md, under caps on memory and CPU time that work growing faster than its input hits."""
 
 import json
 import os

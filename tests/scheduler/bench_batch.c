@@ -1,4 +1,4 @@
-/* Times the batch planner, and prints what its cost model predicts for each grouping. See docs/batch-planner.md. */
+/* Times the batch planner, and prints what its cost model predicts for each grouping. See docs/performance.md. */
 #include <math.h>
 #include <stdio.h>
 #include <time.h>

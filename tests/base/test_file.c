@@ -141,7 +141,10 @@ static void a_draft_keeps_an_access_control_list(void **state) {
     } list = {2, {{0x01, 6, ~0U}, {0x02, 4, 4242}, {0x04, 0, ~0U}, {0x10, 4, ~0U}, {0x20, 0, ~0U}}};
     char after[sizeof list];
     put_text("f", "old");
-    if (setxattr("f", name, &list, sizeof list, 0) != 0) skip();
+    if (setxattr("f", name, &list, sizeof list, 0) != 0) {
+        print_message("This file system has no access control lists.\n");
+        skip();
+    }
     assert_ok(rf_write_file("f", "new", 3));
     assert_int_equal(getxattr("f", name, after, sizeof after), sizeof list);
     assert_memory_equal(after, &list, sizeof list);
@@ -262,7 +265,10 @@ static void keeps_a_protected_file(void **state) {
     const bool root = geteuid() == 0;
     put_text("f", "old");
     assert_int_equal(chmod("f", 0444) | chmod(".", 0777), 0);
-    if (root && seteuid(NOBODY) != 0) skip();
+    if (root && seteuid(NOBODY) != 0) {
+        print_message("Root cannot become another user here.\n");
+        skip();
+    }
     const rf_status other = rf_check_writable("g"), protected = rf_check_writable("f");
     assert_int_equal(root ? seteuid(0) : 0, 0);
     assert_int_equal(other, RF_OK);

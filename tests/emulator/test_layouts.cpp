@@ -147,7 +147,8 @@ template <class T, class Element, int DIM, int KEYS, cute::GMMA::Major MAJOR>
 void check_wgmma(rf_dtype dtype) {
     using namespace cute;
     constexpr bool VALUES = MAJOR == GMMA::Major::MN;
-    constexpr int N = VALUES ? DIM : KEYS, STEPS = KEYS * DIM / N / 16;
+    constexpr int N = size<0>(decltype(as_operand<Element, DIM, KEYS, MAJOR>(nullptr).layout()){});
+    constexpr int STEPS = KEYS * DIM / N / 16;
     using Traits = MMA_Traits<
         decltype(GMMA::rs_op_selector<Element, Element, float, Shape<_64, Int<N>, _16>, GMMA::Major::K, MAJOR>())>;
     const auto b = [](int n, int k) { return VALUES ? tile_element<DIM>(k, n) : tile_element<DIM>(n, k); };

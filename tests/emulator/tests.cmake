@@ -47,6 +47,10 @@ endforeach()
 set_tests_properties(test_emulated_nccl_short-receive PROPERTIES PASS_REGULAR_EXPRESSION "expects 399996 bytes")
 set_tests_properties(test_emulated_nccl_unpolled PROPERTIES PASS_REGULAR_EXPRESSION "still ncclInProgress")
 
+# It compares layouts, in which the sanitizers have nothing to find.
+if(RINGFILL_SANITIZE)
+    return()
+endif()
 find_path(CUTLASS_INCLUDE_DIR cute/layout.hpp HINTS ENV CUTLASS_ROOT PATH_SUFFIXES include)
 if(CUTLASS_INCLUDE_DIR)
     rf_unit_test(test_emulated_layouts SOURCES emulator/test_layouts.cpp LIBRARIES rf_cuda_emulated)

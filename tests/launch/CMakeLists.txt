@@ -1,5 +1,8 @@
 rf_unit_test(test_api SOURCES test_api.c
              LIBRARIES rf_calib rf_runtime rf_dist rf_cuda $<$<BOOL:${RINGFILL_HAS_CUDA}>:found::nccl>)
+# With the fast unwinder, a leak's stack would end before it showed that it is Open MPI's.
+set(mpi_leaks "LSAN_OPTIONS=suppressions='${PROJECT_SOURCE_DIR}/tests/mpi-leaks.txt'")
+set_tests_properties(test_api PROPERTIES ENVIRONMENT "ASAN_OPTIONS=fast_unwind_on_malloc=0;${mpi_leaks}")
 
 # Runs the jobs of test_failed_writes.py.
 add_executable(fail_write fail_write.c)

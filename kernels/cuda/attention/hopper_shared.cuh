@@ -130,7 +130,7 @@ struct Batch {
     int count;        /* of tiles, or NO_MORE_WORK. Only an item's last batch can have none */
     bool first, last; /* of the item's */
 
-    __device__ __forceinline__ bool brings_queries() const { return first && count > 0; }
+    __device__ __forceinline__ bool brings_queries() const { return count > 0 && first; }
 };
 
 constexpr int NO_MORE_WORK = -1;

@@ -183,7 +183,8 @@ rf_status run_kernels(Gpu &gpu, const Problem &p, Mode mode, Problem::Findings &
         call.out = p.out[kernel];
         RF_TRY(run(gpu, call));
     }
-    const Grid grid = {dim3(static_cast<unsigned>(rf_ceil_div(count, 4 * WARP))), 4 * WARP, 0};
+    constexpr int THREADS = 4 * WARP;
+    const Grid grid = {dim3(static_cast<unsigned>(rf_ceil_div(count, THREADS))), THREADS, 0};
     RF_TRY(launch(&gpu, grid, RF_FOR_DTYPE(&gpu, compare_kernel), p.out[MMA].data, p.out[HOPPER].data, count, dim,
                   &p.findings->worst));
     return download(gpu, &findings, p.findings, sizeof findings);

@@ -69,7 +69,7 @@ static key_extent extent_of(const rf_block *keys, int count) {
 
 static bool may_see_below_diagonal(rf_block queries, key_extent keys, int window) {
     if (queries.sequence < keys.first_sequence || queries.sequence > keys.last_sequence) return false;
-    if (window > 0 && queries.position - keys.last_position >= window) return false;
+    if (rf_first_seen(queries.position, window) > keys.last_position) return false;
     return keys.first_position / RF_BLOCK_ROWS < queries.position / RF_BLOCK_ROWS;
 }
 

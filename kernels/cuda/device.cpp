@@ -47,15 +47,6 @@ rf_status copy(rf_device *device, rf_queue queue, void *to, const void *from, si
     return RF_OK;
 }
 
-/* cudaMemcpy would not do: it is not ordered with non-blocking streams. */
-template <cudaMemcpyKind KIND>
-rf_status copy_and_wait(rf_device *device, void *to, const void *from, size_t bytes) {
-    cudaStream_t stream = use(device).stream(RF_COMPUTE);
-    if (bytes > 0) RF_CUDA_TRY(cudaMemcpyAsync(to, from, bytes, KIND, stream));
-    RF_CUDA_TRY(cudaStreamSynchronize(stream));
-    return RF_OK;
-}
-
 rf_status event_create(rf_device *device, rf_event **event) {
     use(device);
     cudaEvent_t created = nullptr;

@@ -31,6 +31,15 @@ inline Gpu &use(rf_device *device) {
     return gpu;
 }
 
+/* cudaMemcpy would not do: it is not ordered with non-blocking streams. */
+template <cudaMemcpyKind KIND>
+rf_status copy_and_wait(rf_device *device, void *to, const void *from, size_t bytes) {
+    cudaStream_t stream = use(device).stream(RF_COMPUTE);
+    if (bytes > 0) RF_CUDA_TRY(cudaMemcpyAsync(to, from, bytes, KIND, stream));
+    RF_CUDA_TRY(cudaStreamSynchronize(stream));
+    return RF_OK;
+}
+
 rf_status fill(rf_device *device, float *to, float value, size_t count);
 rf_status embed(rf_device *device, rf_tensor out, rf_tensor table, const int32_t *ids);
 rf_status rms_norm(rf_device *device, rf_tensor out, rf_tensor x, const float *gain, float eps);

@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "kernels/cuda/attention/work.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/problem.h"
 #include "kernels/reference.h"
 
 namespace rf {
@@ -155,12 +156,6 @@ __global__ void compare_kernel(const void *ours, const void *theirs, int count, 
     atomicMax(worst, largest << 32 | index);
 }
 
-rf_status download(const Gpu &gpu, void *host, const void *from, size_t bytes) {
-    RF_CUDA_TRY(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, gpu.stream(RF_COMPUTE)));
-    RF_CUDA_TRY(cudaStreamSynchronize(gpu.stream(RF_COMPUTE)));
-    return RF_OK;
-}
-
 /* Each kernel finds NaN in the state and in its output. */
 rf_status run_kernels(Gpu &gpu, const Problem &p, Mode mode, Problem::Findings &findings) {
     const int dim = p.call.head_dim, count = QUERIES * p.call.q.heads;
@@ -187,21 +182,20 @@ rf_status run_kernels(Gpu &gpu, const Problem &p, Mode mode, Problem::Findings &
     const Grid grid = {dim3(static_cast<unsigned>(rf_ceil_div(count, THREADS))), THREADS, 0};
     RF_TRY(launch(&gpu, grid, RF_FOR_DTYPE(&gpu, compare_kernel), p.out[MMA].data, p.out[HOPPER].data, count, dim,
                   &p.findings->worst));
-    return download(gpu, &findings, p.findings, sizeof findings);
+    return copy_and_wait<cudaMemcpyDeviceToHost>(&gpu, &findings, p.findings, sizeof findings);
 }
 
 double largest_error(const std::vector<double> &exact, const std::vector<double> &values) {
     double largest = 0;
-    for (size_t i = 0; i < exact.size(); i++) {
-        largest = std::max(largest, std::isnan(values[i]) ? INFINITY : std::fabs(values[i] - exact[i]));
-    }
+    for (size_t i = 0; i < exact.size(); i++) largest = std::max(largest, rf_error_of(values[i], exact[i]));
     return largest;
 }
 
-rf_status download_slab(const Gpu &gpu, const rf_heads &out, const rf_block &slab, int head, std::vector<double> &to) {
+rf_status download_slab(Gpu &gpu, const rf_heads &out, const rf_block &slab, int head, std::vector<double> &to) {
     const int dim = static_cast<int>(out.head_stride);
     std::vector<uint16_t> rows(slab.rows * out.row_stride);
-    RF_TRY(download(gpu, rows.data(), head_row(out, slab.row, 0), rows.size() * sizeof rows[0]));
+    RF_TRY(copy_and_wait<cudaMemcpyDeviceToHost>(&gpu, rows.data(), head_row(out, slab.row, 0),
+                                                 rows.size() * sizeof rows[0]));
     for (int i = 0; i < slab.rows * dim; i++) {
         float value = 0;
         rf_convert(&value, RF_F32, &rows[i / dim * out.row_stride + head * out.head_stride + i % dim], gpu.dtype, 1);
@@ -268,8 +262,7 @@ rf_status try_head_dim(Gpu gpu, int dim, bool &passed) {
     const Problem on_host = lay_out(host_arena, gpu.dtype, dim, heads),
                   on_gpu = lay_out(gpu_arena, gpu.dtype, dim, heads);
     draw_inputs(on_host, gpu.dtype);
-    RF_CUDA_TRY(cudaMemcpyAsync(memory, host.get(), input_bytes, cudaMemcpyHostToDevice, gpu.stream(RF_COMPUTE)));
-    RF_CUDA_TRY(cudaStreamSynchronize(gpu.stream(RF_COMPUTE)));
+    RF_TRY(copy_and_wait<cudaMemcpyHostToDevice>(&gpu, memory, host.get(), input_bytes));
     gpu.item_counter = on_gpu.counter;
     gpu.short_batches = true;
     for (const Mode mode : {DENSE, GATED, LISTED}) {
